@@ -1,0 +1,29 @@
+"""The type of every key and token."""
+
+import hmac
+from typing import NoReturn
+
+
+class Secret:
+    """Bytes that do not print, pickle or serialise.
+
+    Python cannot promise to wipe memory, so this guards against accidents, not against someone who can
+    read the process.
+    """
+
+    __slots__ = ("_value",)
+
+    def __init__(self, value: bytes) -> None:
+        self._value = value
+
+    def reveal(self) -> bytes:
+        return self._value
+
+    def __repr__(self) -> str:
+        return "<secret>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Secret) and hmac.compare_digest(self._value, other._value)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a secret cannot be copied or pickled")

@@ -1,0 +1,105 @@
+"""Small asyncio patterns that the daemons share."""
+
+import asyncio
+import contextlib
+import logging
+import random
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, NoReturn
+
+from pqslice.common.errors import PqsliceError, cause
+
+log = logging.getLogger(__name__)
+
+# What the outside world can do to us. Any other exception is a bug, and ends the process.
+EXPECTED = (PqsliceError, OSError, EOFError)
+FIRST_RETRY = 0.05
+LONGEST_RETRY = 2.0
+
+
+async def keep_trying(
+    what: str, attempt: Callable[[], Awaitable[object]], failed: Callable[[str], object] | None = None
+) -> NoReturn:
+    """Runs `attempt` again whenever it ends, backing off, and logs each cause once in a row."""
+    clock = asyncio.get_running_loop().time
+    delay, last_reason = FIRST_RETRY, None
+    while True:
+        started = clock()
+        try:
+            await attempt()
+        except EXPECTED as error:
+            reason = cause(error)
+            if reason != last_reason:
+                log.warning("%s: %s", what, reason)
+            last_reason = reason
+            if failed:
+                failed(reason)
+        delay = FIRST_RETRY if clock() - started > 5 * LONGEST_RETRY else min(2 * delay, LONGEST_RETRY)
+        await asyncio.sleep(delay * random.uniform(0.5, 1))
+
+
+async def first_to_end(*jobs: Coroutine[Any, Any, object]) -> None:
+    """Runs the jobs until one ends, cancels the rest, and raises that one's own exception."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Nudge:
+    """Wakes one looping task. Nudges that arrive while it works count as one."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def __call__(self) -> None:
+        self._event.set()
+
+    async def wait(self, at_most: float | None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(at_most):
+                await self._event.wait()
+        self._event.clear()
+
+
+class Changes:
+    """Wakes every task that waits for something to change."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def announce(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def next(self) -> None:
+        await self._event.wait()
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    await self.next()
+        return bool(condition())
+
+
+async def run_tool(*command: str, stdin: str = "", timeout: float = 60) -> str:
+    """Runs a program without a shell and returns its output, or raises with its own complaint."""
+    pipe = asyncio.subprocess.PIPE
+    try:
+        process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=pipe)
+    except FileNotFoundError:
+        raise PqsliceError(f"{command[0]} is not installed; `pqslice doctor` names the package") from None
+    try:
+        output, complaint = await asyncio.wait_for(process.communicate(stdin.encode()), timeout)
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()
+    if process.returncode:
+        raise PqsliceError(f"{command[0]} failed: {' '.join(complaint.decode(errors='replace').split())[:500]}")
+    return output.decode(errors="replace")

@@ -1,0 +1,92 @@
+"""What the controller asks of whatever does ESP.
+
+A backend outlives the controller, so `read` must describe everything that an earlier controller left.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from ipaddress import IPv4Address, IPv6Address
+from typing import Literal, Protocol
+
+from pqslice.common.errors import PqsliceError
+from pqslice.common.secret import Secret
+
+Address = IPv4Address | IPv6Address
+Encapsulation = Literal["udp", "raw"]
+Offload = Literal["none", "crypto", "packet"]
+
+TAGS = range(1, 4095)
+
+
+class BackendError(PqsliceError):
+    """The backend refused a change or cannot be reached."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """The part of a tunnel that its SAs are bound to. To change it, remove the tunnel first."""
+
+    local: Address
+    remote: Address
+    encapsulation: Encapsulation
+
+
+@dataclass(frozen=True)
+class Tunnel:
+    tag: int  # names the tunnel on this node, to the backend and in the flows
+    vni: int
+    route: Route
+    mtu: int
+    dscp: int = 0
+    priority: int = 0  # the uplink's traffic class
+
+
+@dataclass(frozen=True)
+class Sa:
+    spi: int
+    epoch: int
+    age: float
+    packets: int = 0
+    bytes: int = 0
+
+
+@dataclass(frozen=True)
+class TunnelState:
+    route: Route
+    outbound: Sa | None = None
+    inbound: tuple[Sa, ...] = ()
+    offload: Offload = "none"
+    # Totals over all of the tunnel's SAs: tx_packets, tx_bytes, rx_packets, rx_bytes.
+    traffic: Mapping[str, int] = field(default_factory=dict)
+    drops: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class BackendState:
+    tunnels: Mapping[int, TunnelState] = field(default_factory=dict)  # by tag
+    drops: Mapping[str, int] = field(default_factory=dict)  # of packets that belong to no tunnel
+
+
+class Backend(Protocol):
+    """Every change is in force when its call returns. Only installing an SA cannot be repeated."""
+
+    async def prepare(self) -> None:
+        """Puts in place, or repairs, what must exist before any tunnel. Called every few seconds."""
+
+    async def set_tunnel(self, tunnel: Tunnel) -> None: ...
+
+    async def add_inbound(self, tag: int, spi: int, key: Secret, epoch: int) -> None:
+        """`key` is RFC 4106 keying material: 32 bytes of AES key, then 4 of salt."""
+
+    async def set_outbound(self, tag: int, spi: int, key: Secret, epoch: int) -> None:
+        """Replaces the outbound SA without a gap."""
+
+    async def remove_inbound(self, tag: int, spi: int) -> None: ...
+
+    async def remove_tunnel(self, tag: int) -> None:
+        """The caller has already removed the flows that send into it."""
+
+    async def read(self) -> BackendState: ...
+
+    async def close(self) -> None:
+        """Lets go of the backend, which keeps forwarding."""

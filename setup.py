@@ -1,0 +1,64 @@
+"""Builds the two native parts: liboqs and the ESP engine. Metadata is in pyproject.toml."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from setuptools import Extension, find_namespace_packages, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import PlatformError
+from setuptools_rust import RustBin
+
+LIBOQS_ALGORITHMS = (
+    "KEM_ml_kem_512",
+    "KEM_ml_kem_768",
+    "KEM_ml_kem_1024",
+    "SIG_ml_dsa_44",
+    "SIG_ml_dsa_65",
+    "SIG_ml_dsa_87",
+)
+LIBOQS_OPTIONS = (
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DCMAKE_POSITION_INDEPENDENT_CODE=ON",
+    "-DOQS_BUILD_ONLY_LIB=ON",
+    "-DOQS_DIST_BUILD=ON",  # picks AVX2 or NEON at run time, so a wheel runs on any CPU
+    "-DOQS_USE_OPENSSL=OFF",
+    f"-DOQS_MINIMAL_BUILD={';'.join(LIBOQS_ALGORITHMS)}",
+)
+
+
+def liboqs_source() -> Path:
+    command = ["cargo", "metadata", "--locked", "--format-version=1", "--manifest-path=pqc/liboqs/Cargo.toml"]
+    packages = json.loads(subprocess.check_output(command))["packages"]
+    manifest = next(package["manifest_path"] for package in packages if package["name"] == "oqs-sys")
+    return Path(manifest).parent / "liboqs"
+
+
+class BuildLiboqs(build_ext):
+    """Links all of a static liboqs, and our shim, into one library that ctypes loads."""
+
+    def build_extension(self, ext: Extension) -> None:
+        if missing := [tool for tool in ("cargo", "cmake") if not shutil.which(tool)]:
+            raise PlatformError(f"building pqslice needs {' and '.join(missing)}; `make setup` installs them")
+        tree = Path("build/liboqs").resolve()
+        subprocess.check_call(["cmake", "-Wno-dev", "-S", liboqs_source(), "-B", tree, *LIBOQS_OPTIONS])
+        subprocess.check_call(["cmake", "--build", tree, "--target=oqs", f"--parallel={os.cpu_count()}"])
+        ext.include_dirs = [str(tree / "include")]
+        ext.extra_link_args = ["-Wl,--whole-archive", str(tree / "lib/liboqs.a"), "-Wl,--no-whole-archive"]
+        super().build_extension(ext)
+
+
+setup(
+    package_dir={"": "src"},
+    packages=find_namespace_packages(
+        "src", include=["pqslice*"], exclude=["*.__pycache__", "pqslice.dpu.engine", "pqslice.dpu.engine.*"]
+    ),
+    package_data={"pqslice": ["py.typed"], "": ["*.yaml", "*.ovsschema"]},
+    include_package_data=False,
+    ext_modules=[Extension("pqslice.pqc._liboqs", ["pqc/liboqs/compat.c"], py_limited_api=True)],
+    rust_extensions=[RustBin("pqslice-engine", "dpu/engine/Cargo.toml", args=["--locked"], debug=False)],
+    cmdclass={"build_ext": BuildLiboqs},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
