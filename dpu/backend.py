@@ -3,15 +3,17 @@
 A backend outlives the controller, so `read` must describe everything that an earlier controller left.
 """
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from ipaddress import IPv4Address, IPv6Address
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from pathlib import Path
 from typing import Literal, Protocol
 
 from pqslice.common.errors import PqsliceError
 from pqslice.common.secret import Secret
 
 Address = IPv4Address | IPv6Address
+Network = IPv4Network | IPv6Network
 Encapsulation = Literal["udp", "raw"]
 Offload = Literal["none", "crypto", "packet"]
 
@@ -20,6 +22,28 @@ TAGS = range(1, 4095)
 
 class BackendError(PqsliceError):
     """The backend refused a change or cannot be reached."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """The node that a backend works on. A change to it makes a new backend."""
+
+    address: Address
+    uplink: str
+    pool: Network | None
+    offload: Offload | Literal["auto"]
+    # The underlay drops plaintext VXLAN toward this node, or `selftest` has shown that the card does.
+    plaintext_is_dropped: bool
+    esp_port: int
+    vxlan_port: int
+    run_dir: Path
+
+
+@dataclass(frozen=True)
+class Capability:
+    offload: Offload = "none"
+    why_not_better: str = ""
+    max_tunnels: int | None = None
 
 
 @dataclass(frozen=True)
@@ -70,8 +94,15 @@ class BackendState:
 class Backend(Protocol):
     """Every change is in force when its call returns. Only installing an SA cannot be repeated."""
 
-    async def prepare(self) -> None:
-        """Puts in place, or repairs, what must exist before any tunnel. Called every few seconds."""
+    async def prepare(self, stop_traffic: Callable[[], Awaitable[None]]) -> Capability:
+        """Puts in place, or repairs, what must exist before any tunnel. Called every few seconds.
+
+        `stop_traffic` empties the bridge and its datapath, which stay empty until this returns. It is for
+        repairs that are unsafe or impossible while flows exist.
+        """
+
+    async def disturbed(self) -> None:
+        """Returns when the backend may have lost something, so that the caller need not wait to poll."""
 
     async def set_tunnel(self, tunnel: Tunnel) -> None: ...
 

@@ -1,0 +1,37 @@
+BIN := .venv/bin
+export PATH := $(CURDIR)/build/rust/bin:$(PATH):/usr/sbin:/sbin:$(HOME)/.cargo/bin
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)")
+ENGINE := --manifest-path dpu/engine/Cargo.toml
+
+.PHONY: setup demo test quick lint lock test-setup
+.NOTPARALLEL:
+
+setup:
+	@scripts/setup.sh run
+
+demo: setup
+	@$(AS_ROOT) scripts/demo.sh
+
+test: lint
+	cargo test $(ENGINE) --locked --quiet
+	$(AS_ROOT) $(BIN)/pytest
+
+# No root, no daemons.
+quick: lint
+	$(BIN)/pytest -q -m "not system and not slow"
+
+lint: test-setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	cargo fmt $(ENGINE) --check
+	cargo clippy $(ENGINE) --locked --quiet --all-targets -- -D warnings
+
+test-setup:
+	@scripts/setup.sh test
+
+# Moves every Python dependency to its newest allowed version.
+lock:
+	rm -rf build/lock && python3 -m venv build/lock && build/lock/bin/pip install -q '.[test]'
+	build/lock/bin/pip freeze --exclude pqslice > requirements.lock

@@ -1,0 +1,1 @@
+"""The model, the server, the node controller and the command line."""

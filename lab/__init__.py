@@ -1,0 +1,1 @@
+"""A topology in network namespaces, and the benchmarks that run on it."""

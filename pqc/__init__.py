@@ -1,0 +1,1 @@
+"""Algorithms, certificates, channels, the per-slice exchange and its key schedule."""
