@@ -1,0 +1,32 @@
+//! The Internet checksum (RFC 1071), summed in native byte order so that the loop vectorises.
+
+#[derive(Clone, Copy, Default)]
+pub struct Sum(u64);
+
+impl Sum {
+    /// Only the last piece of a sum may have an odd length.
+    pub fn add(self, bytes: &[u8]) -> Self {
+        let words = bytes.chunks_exact(4);
+        let mut tail = [0; 4];
+        tail[..words.remainder().len()].copy_from_slice(words.remainder());
+        let body: u64 = words.map(|w| u64::from(u32::from_ne_bytes([w[0], w[1], w[2], w[3]]))).sum();
+        Self(self.0 + body + u64::from(u32::from_ne_bytes(tail)))
+    }
+
+    /// What stands in the checksum field while the rest of the sum is left to a device.
+    pub fn partial(self) -> [u8; 2] {
+        let mut sum = self.0;
+        while sum > 0xffff {
+            sum = (sum & 0xffff) + (sum >> 16);
+        }
+        (sum as u16).to_ne_bytes()
+    }
+
+    pub fn finish(self) -> [u8; 2] {
+        self.partial().map(|byte| !byte)
+    }
+
+    pub fn is_right(self) -> bool {
+        self.finish() == [0, 0]
+    }
+}

@@ -1,0 +1,70 @@
+//! What is counted, and every reason to drop a packet.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use serde::Serialize;
+
+#[derive(Default, Serialize)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    pub fn add(&self, amount: usize) {
+        self.0.fetch_add(amount as u64, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+#[derive(Default, Serialize)]
+pub struct Volume {
+    pub packets: Counter,
+    pub bytes: Counter,
+}
+
+impl Volume {
+    pub fn add_packet(&self, bytes: usize) {
+        self.packets.add(1);
+        self.bytes.add(bytes);
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Malformed,
+    UnknownTag,
+    UnknownSpi,
+    NoKey,
+    Oversize,
+    Replayed,
+    AuthFailed,
+    WrongVni,
+    Congestion,
+    SendFailed,
+}
+
+use Cause::*;
+const CAUSES: [Cause; 10] = [
+    Malformed, UnknownTag, UnknownSpi, NoKey, Oversize, Replayed, AuthFailed, WrongVni, Congestion,
+    SendFailed,
+];
+
+#[derive(Default)]
+pub struct Drops([Counter; CAUSES.len()]);
+
+impl Drops {
+    pub fn add(&self, cause: Cause, packets: usize) {
+        self.0[cause as usize].add(packets);
+    }
+
+    pub fn by_cause(&self) -> BTreeMap<Cause, u64> {
+        CAUSES
+            .into_iter()
+            .map(|cause| (cause, self.0[cause as usize].get()))
+            .filter(|(_, n)| *n > 0)
+            .collect()
+    }
+}
