@@ -1,0 +1,174 @@
+"""The deployment's ML-DSA-87 certificates: a root, an intermediate for each server, and named leaves."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Literal, cast
+
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.mldsa import MLDSA87PrivateKey, MLDSA87PublicKey
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from pqslice.common.errors import PqsliceError
+from pqslice.common.secret import Secret
+
+Role = Literal["server", "node", "client"]
+
+AUTHORITY_LIFETIME = timedelta(days=20 * 365)
+LEAF_LIFETIME = timedelta(days=365)
+CLOCK_SKEW = timedelta(hours=1)
+_URI = re.compile(r"pqslice://([0-9a-f]+)/(server|node|client)/([A-Za-z0-9_.-]+)")
+
+
+class BadCertificate(PqsliceError):
+    """A certificate or request is not one of ours."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    deployment: str
+    role: Role
+    name: str
+
+    @classmethod
+    def of(cls, certificate: x509.Certificate) -> "Subject":
+        names = [e.value for e in certificate.extensions if isinstance(e.value, x509.SubjectAlternativeName)]
+        uris = [uri for name in names for uri in name.get_values_for_type(x509.UniformResourceIdentifier)]
+        if len(uris) != 1 or not (parts := _URI.fullmatch(uris[0])):
+            raise BadCertificate("the certificate does not name one deployment, role and name")
+        return cls(parts[1], cast(Role, parts[2]), parts[3])
+
+    @property
+    def uri(self) -> str:
+        return f"pqslice://{self.deployment}/{self.role}/{self.name}"
+
+
+@dataclass(frozen=True)
+class Authority:
+    key: MLDSA87PrivateKey
+    certificate: x509.Certificate
+
+    @classmethod
+    def new_root(cls, deployment: str) -> "Authority":
+        key, name = MLDSA87PrivateKey.generate(), _name(deployment, "root")
+        builder = _builder(name, name, key.public_key(), AUTHORITY_LIFETIME, path_length=1)
+        return cls(key, builder.sign(key, None))
+
+    def new_intermediate(self, deployment: str, server: str) -> "Authority":
+        key, name = MLDSA87PrivateKey.generate(), _name(deployment, server, "issuer")
+        builder = _builder(name, self.certificate.subject, key.public_key(), AUTHORITY_LIFETIME, path_length=0)
+        return Authority(key, self._sign(builder))
+
+    def issue(
+        self, subject: Subject, key: MLDSA87PublicKey, lifetime: timedelta = LEAF_LIFETIME
+    ) -> x509.Certificate:
+        name = _name(subject.deployment, subject.name, subject.role)
+        uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+        return self._sign(
+            _builder(name, self.certificate.subject, key, lifetime, path_length=None)
+            .add_extension(x509.SubjectAlternativeName([x509.UniformResourceIdentifier(subject.uri)]), False)
+            .add_extension(x509.ExtendedKeyUsage(uses), False)
+        )
+
+    def _sign(self, builder: x509.CertificateBuilder) -> x509.Certificate:
+        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())
+        return builder.add_extension(issuer, False).sign(self.key, None)
+
+
+def _name(deployment: str, name: str, unit: str = "authority") -> x509.Name:
+    parts = {
+        NameOID.ORGANIZATION_NAME: f"pqslice {deployment}",
+        NameOID.ORGANIZATIONAL_UNIT_NAME: unit,
+        NameOID.COMMON_NAME: name,
+    }
+    return x509.Name([x509.NameAttribute(oid, value) for oid, value in parts.items()])
+
+
+def _builder(
+    subject: x509.Name, issuer: x509.Name, key: MLDSA87PublicKey, lifetime: timedelta, path_length: int | None
+) -> x509.CertificateBuilder:
+    now, is_authority = datetime.now(UTC), path_length is not None
+    usage = x509.KeyUsage(
+        digital_signature=not is_authority,
+        key_cert_sign=is_authority,
+        crl_sign=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(issuer)
+        .public_key(key)
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - CLOCK_SKEW)
+        .not_valid_after(now + lifetime)
+        .add_extension(x509.BasicConstraints(is_authority, path_length), True)
+        .add_extension(usage, True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), False)
+    )
+
+
+def new_key() -> MLDSA87PrivateKey:
+    return MLDSA87PrivateKey.generate()
+
+
+def request_for(key: MLDSA87PrivateKey) -> str:
+    """Proves that we hold the key. The name comes from the join token, not from here."""
+    request = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([])).sign(key, None)
+    return request.public_bytes(serialization.Encoding.PEM).decode()
+
+
+def requested_key(request_pem: str) -> MLDSA87PublicKey:
+    try:
+        request = x509.load_pem_x509_csr(request_pem.encode())
+        key = request.public_key()
+        if isinstance(key, MLDSA87PublicKey) and request.is_signature_valid:
+            return key
+    except (ValueError, x509.InvalidVersion):
+        pass
+    raise BadCertificate("the certificate request is not signed with its own ML-DSA-87 key")
+
+
+def public_key(certificate: x509.Certificate) -> MLDSA87PublicKey:
+    key = certificate.public_key()
+    if not isinstance(key, MLDSA87PublicKey):
+        raise BadCertificate("the certificate's key is not ML-DSA-87")
+    return key
+
+
+def fingerprint(key: MLDSA87PublicKey) -> str:
+    """Of the key and not the certificate, so that it outlasts a renewal."""
+    return hashlib.sha384(key.public_bytes_raw()).hexdigest()
+
+
+def to_pem(*certificates: x509.Certificate) -> bytes:
+    return b"".join(certificate.public_bytes(serialization.Encoding.PEM) for certificate in certificates)
+
+
+def from_pem(pem: bytes) -> list[x509.Certificate]:
+    try:
+        return x509.load_pem_x509_certificates(pem)
+    except ValueError:
+        raise BadCertificate("not a PEM certificate") from None
+
+
+def key_to_pem(key: MLDSA87PrivateKey) -> Secret:
+    form = serialization.PrivateFormat.PKCS8
+    return Secret(key.private_bytes(serialization.Encoding.PEM, form, serialization.NoEncryption()))
+
+
+def key_from_pem(pem: Secret) -> MLDSA87PrivateKey:
+    try:
+        key = serialization.load_pem_private_key(pem.reveal(), None)
+    except ValueError:
+        raise BadCertificate("not a PEM private key") from None
+    if not isinstance(key, MLDSA87PrivateKey):
+        raise BadCertificate("the key is not ML-DSA-87")
+    return key

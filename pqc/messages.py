@@ -1,0 +1,129 @@
+"""What two nodes say inside their channel. Each message is one JSON object."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from pqslice.common.errors import PqsliceError
+from pqslice.pqc import schedule
+
+SPIS = range(256, 1 << 32)
+LONGEST_MESSAGE = 4 << 20  # a Hello for the most tunnels that a node may have
+
+Spi = Annotated[int, Field(ge=SPIS.start, lt=SPIS.stop)]
+Count = Annotated[int, Field(ge=0, lt=1 << 48)]
+Word = Annotated[str, Field(max_length=64, pattern=r"^[A-Za-z0-9_.:-]+$")]
+
+
+class ProtocolError(PqsliceError):
+    """The peer broke the protocol, which ends the channel."""
+
+
+class _Wire(BaseModel):
+    # Unknown fields are ignored, so that a later version can add some.
+    model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
+
+
+class Terms(_Wire):
+    """What both nodes' intents must agree on for a tunnel to get keys."""
+
+    kem: Word
+    ecdh: Word
+    vni: Count
+    initiator_address: Word
+    responder_address: Word
+    encapsulation: Word
+
+    def difference(self, theirs: "Terms") -> str:
+        mine, other = self.model_dump(), theirs.model_dump()
+        return ", ".join(f"{key} {other[key]} where it expects {mine[key]}" for key in mine if mine[key] != other[key])
+
+
+class Holding(_Wire):
+    epoch: Count = 0
+    sending: Spi | None = None
+    receiving: tuple[Spi, ...] = ()
+
+
+class Hello(_Wire):
+    type: Literal["hello"] = "hello"
+    protocol: int = 1
+    tunnels: dict[Word, Holding]
+
+
+class Ping(_Wire):
+    type: Literal["ping"] = "ping"
+
+
+class Offer(_Wire):
+    type: Literal["offer"] = "offer"
+    slice: Word
+    spi: Spi  # the initiator's new inbound SPI, which also names the exchange
+    epoch: Count
+    terms: Terms
+    kem_key: bytes
+    ecdh_key: bytes
+    sending: Spi | None
+    demand: Count
+
+    def transcript(self) -> list[schedule.Field]:
+        return [self.spi, self.epoch, *self.terms.model_dump().values(), self.kem_key, self.ecdh_key]
+
+
+class Accept(_Wire):
+    type: Literal["accept"] = "accept"
+    slice: Word
+    offer: Spi
+    spi: Spi
+    epoch: Count
+    ciphertext: bytes
+    ecdh_key: bytes
+    sending: Spi | None
+    tag: bytes
+
+    def transcript(self) -> list[schedule.Field]:
+        return [self.spi, self.epoch, self.ciphertext, self.ecdh_key]
+
+
+class Confirm(_Wire):
+    type: Literal["confirm"] = "confirm"
+    slice: Word
+    offer: Spi
+    tag: bytes
+
+
+class Done(_Wire):
+    type: Literal["done"] = "done"
+    slice: Word
+    offer: Spi
+
+
+class Request(_Wire):
+    """The responder asks for an exchange."""
+
+    type: Literal["request"] = "request"
+    slice: Word
+    demand: Count
+
+
+class Reject(_Wire):
+    type: Literal["reject"] = "reject"
+    slice: Word
+    offer: Spi | None
+    reason: Annotated[str, Field(max_length=1000)]
+    revision: Count
+
+
+Message = Hello | Ping | Offer | Accept | Confirm | Done | Request | Reject
+_MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
+
+
+def encode(message: Message) -> bytes:
+    return message.model_dump_json().encode()
+
+
+def decode(raw: bytes) -> Message:
+    try:
+        return _MESSAGE.validate_json(raw)
+    except ValidationError as error:
+        raise ProtocolError(f"the peer sent a malformed message ({error.errors()[0]['type']})") from None
