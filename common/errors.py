@@ -30,6 +30,13 @@ class Problem:
         return ": ".join(filter(None, [place, self.field, self.message]))
 
 
+@dataclass(frozen=True)
+class Clash(Problem):
+    """Sound in itself, but something that it needs is taken."""
+
+    discreet: str = ""  # the message for someone who may not know by whom
+
+
 class BadInput(PqsliceError):
     """The user's input is wrong, and nothing was changed."""
 

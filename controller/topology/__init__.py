@@ -1,0 +1,1 @@
+"""The topology file: from bytes to a checked model, and back."""

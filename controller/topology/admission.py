@@ -1,0 +1,63 @@
+"""Whether the underlay can carry the slices: a path, the MTU, and the guaranteed bandwidth."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from pqslice.common.errors import Clash, Problem
+from pqslice.controller.topology.model import Slice, Topology
+from pqslice.controller.topology.underlay import Hop, Underlay, tenant_mtu
+from pqslice.controller.topology.units import format_rate
+
+
+@dataclass(frozen=True)
+class Fit:
+    mtu: int
+    bottleneck: str
+
+
+def fit(entry: Slice, topology: Topology, underlay: Underlay, uplink_mtus: Mapping[str, int]) -> Fit | None:
+    """The largest tenant MTU that the slice's links and uplinks carry, if anything is known about them."""
+    members = entry.members
+    limits = [(uplink_mtus[node], f"the uplink of {node}") for node in members if node in uplink_mtus]
+    if link := underlay.narrowest(entry):
+        limits.append((link.mtu, f"the link between {' and '.join(link.between)}"))
+    if not limits:
+        return None
+    mtu, where = min(limits)
+    return Fit(tenant_mtu(mtu, topology.nodes[members[0]].address.version), f"{where} has an MTU of {mtu}")
+
+
+def booking(entry: Slice, underlay: Underlay) -> Counter[Hop]:
+    """A node sends at most its guarantee in all, so it is booked once on a link however many peers lie beyond."""
+    members, booked = entry.members, Counter[Hop]()
+    for node in members if entry.guaranteed else ():
+        booked.update(dict.fromkeys(underlay.hops(node, entry.peers(node, members)), entry.guaranteed))
+    return booked
+
+
+def admit(topology: Topology, uplink_mtus: Mapping[str, Mapping[str, int]] = {}) -> Iterator[Problem]:
+    """Admits slices in their order, so the later ones get the blame. `topology` has passed `check`.
+
+    `uplink_mtus` gives, for the slices that are to be held to them, the MTUs that the nodes reported.
+    """
+    underlay, booked = Underlay(topology), Counter[Hop]()
+    for name, entry in topology.slices.items():
+        if apart := underlay.links and next((pair for pair in entry.tunnels() if not underlay.reaches(*pair)), None):
+            no_path = f"no path joins {apart[0]} and {apart[1]}; add links (only switches forward)"
+            yield Problem(("slices", name, "endpoints"), no_path)
+            continue
+        fits = entry.mtu and fit(entry, topology, underlay, uplink_mtus.get(name, {}))
+        if entry.mtu and fits and entry.mtu > fits.mtu:
+            too_large = f"{entry.mtu} does not fit: {fits.bottleneck}, which leaves {fits.mtu}; lower or remove it"
+            yield Problem(("slices", name, "mtu"), too_large)
+        wanted = booking(entry, underlay)
+        for hop, rate in sorted(wanted.items()):
+            capacity = underlay.links[hop].capacity
+            if capacity and booked[hop] + rate > capacity:
+                left = f"{format_rate(capacity - booked[hop])} of {format_rate(capacity)} left"
+                needs = f"needs {format_rate(rate)} on the link from {hop[0]} to {hop[1]}, which has {left}"
+                yield Clash(("slices", name, "bandwidth", "guaranteed"), f"{needs}; lower it, or add capacity")
+                break
+        else:
+            booked += wanted

@@ -1,0 +1,182 @@
+"""Rules that involve more than one key. They hold for a file alone, and for the fabric after any change."""
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from pqslice.common.errors import Clash, Problem
+from pqslice.controller.topology.model import (
+    AUTO,
+    MOST_NODES,
+    MOST_SLICES,
+    MOST_TUNNELS,
+    Defaults,
+    Endpoint,
+    Slice,
+    Topology,
+)
+from pqslice.controller.topology.units import format_duration
+from pqslice.controller.topology.values import suggestion
+
+Path = tuple[str | int, ...]
+OUR_PORTS = re.compile(r"lo|pqs-.*|ovs-system|ovs-netdev")
+IPV6_LEAST_MTU = 1280
+
+
+def check(topology: Topology, unreadable: Iterable[str] = ()) -> Iterator[Problem]:
+    """`topology` is resolved. `unreadable` names nodes that were declared but have errors of their own."""
+    known = {*topology.nodes, *unreadable}
+    yield from over_limits(len(topology.nodes), len(topology.slices))
+    yield from _nodes(topology)
+    yield from _links(topology, known)
+    yield from _settings(("defaults",), topology.defaults)
+    for tenant_name, tenant in topology.tenants.items():
+        for node in tenant.ports.keys() - known:
+            yield Problem(("tenants", tenant_name, "ports", node), _no_such_node(node, known))
+    for name, entry in topology.slices.items():
+        yield from _slice(("slices", name), entry, topology, known)
+    yield from _ports(topology)
+    yield from _room(topology)
+
+
+def over_limits(nodes: int, slices: int) -> Iterator[Problem]:
+    for key, count, limit in [("nodes", nodes, MOST_NODES), ("slices", slices, MOST_SLICES)]:
+        if count > limit:
+            yield Problem((key,), f"{count:,} are over the limit of {limit:,}")
+
+
+def _no_such_node(name: str, known: set[str]) -> str:
+    return f"there is no node `{name}`{suggestion(name, known) or '; declare it under `nodes`'}"
+
+
+def _nodes(topology: Topology) -> Iterator[Problem]:
+    owners: dict[object, str] = {}
+    for name, node in topology.nodes.items():
+        for key, address in [("address", node.address), ("control_address", node.control_address)]:
+            if (owner := owners.setdefault(address, name)) != name:
+                yield Clash(("nodes", name, key), f"{address} is also {owner}'s; give each node its own")
+                break
+        if node.tunnel_pool and node.tunnel_pool.version != node.address.version:
+            yield Problem(("nodes", name, "tunnel_pool"), f"must be IPv{node.address.version}, like `address`")
+        if node.offload == "packet" and not node.tunnel_pool:
+            yield Problem(("nodes", name, "offload"), "packet offload needs a `tunnel_pool`; add one")
+        if node.backend == "engine" and node.offload in ("packet", "crypto"):
+            yield Problem(("nodes", name, "offload"), "the engine cannot offload; use `backend: kernel`")
+    pools = [(node.tunnel_pool, name) for name, node in topology.nodes.items() if node.tunnel_pool]
+    pools.sort(key=lambda item: (item[0].version, int(item[0].network_address), item[0].prefixlen))
+    for (pool, name), (later, other) in itertools.pairwise(pools):
+        if later.network_address in pool:
+            yield Clash(("nodes", other, "tunnel_pool"), f"overlaps {name}'s pool {pool}; choose another")
+    for pool, name in pools:
+        if inside := next((owner for address, owner in owners.items() if address in pool), None):
+            yield Clash(("nodes", name, "tunnel_pool"), f"holds the address of {inside}; choose another")
+    if topology.ports.esp == topology.ports.vxlan:
+        yield Problem(("ports", "vxlan"), "must differ from `esp`")
+
+
+def _links(topology: Topology, nodes: set[str]) -> Iterator[Problem]:
+    known = set(nodes)
+    for index, switch in enumerate(topology.switches):
+        if switch in known:
+            yield Problem(("switches", index), f"`{switch}` already names a node or switch; rename one")
+        known.add(switch)
+    seen = set()
+    for index, link in enumerate(topology.links):
+        path, ends = ("links", index, "between"), frozenset(link.between)
+        for end in sorted(ends - known):
+            yield Problem(path, f"there is no node or switch `{end}`{suggestion(end, known) or '; declare it'}")
+        if len(ends) == 1:
+            yield Problem(path, "a link needs two different ends")
+        elif ends in seen:
+            yield Problem(path, "these two are already linked; declare one link with the summed capacity")
+        seen.add(ends)
+
+
+def _settings(path: Path, settings: Defaults) -> Iterator[Problem]:
+    security, bandwidth = settings.security, settings.bandwidth
+    if security.expire < 2 * security.rekey:
+        least = f"must be at least twice `rekey`, so {format_duration(2 * security.rekey)} or more"
+        yield Problem((*path, "security", "expire"), f"is {format_duration(security.expire)}, but {least}")
+    if bandwidth and bandwidth.max and (bandwidth.guaranteed or 0) > bandwidth.max:
+        yield Problem((*path, "bandwidth", "guaranteed"), "is more than `max`; lower it, or raise `max`")
+
+
+def _slice(path: Path, entry: Slice, topology: Topology, known: set[str]) -> Iterator[Problem]:
+    if (entry.security, entry.bandwidth) != (topology.defaults.security, topology.defaults.bandwidth):
+        yield from _settings(path, entry)
+    if entry.connectivity == "mesh" and entry.hub:
+        yield Problem((*path, "hub"), "needs `connectivity: hub`")
+    elif entry.connectivity == "hub" and not entry.hub:
+        yield Problem((*path, "hub"), "`connectivity: hub` needs `hub: NODE`")
+    elif entry.hub and entry.hub not in known:
+        yield Problem((*path, "hub"), _no_such_node(entry.hub, known))
+    elif entry.hub and entry.endpoints and entry.hub not in entry.members:
+        yield Problem((*path, "endpoints"), f"the hub, {entry.hub}, has no endpoint; give it one")
+    families = {topology.nodes[node].address.version: node for node in entry.members if node in topology.nodes}
+    if len(families) > 1:
+        mixed = f"{families[4]} has an IPv4 address and {families[6]} an IPv6 one; a slice's nodes need one family"
+        yield Problem((*path, "endpoints"), mixed)
+    owners: dict[object, str] = {}
+    for name, endpoint in entry.endpoints.items():
+        at = (*path, "endpoints", name)
+        if endpoint.node not in known:
+            yield Problem((*at, "node"), _no_such_node(endpoint.node, known))
+        elif (node := topology.nodes.get(endpoint.node)) and endpoint.port == node.uplink:
+            yield Problem((*at, "port"), f"{endpoint.port} is the uplink of {endpoint.node}; use a tenant's port")
+        yield from _endpoint(at, endpoint, entry.mtu)
+        for key, value in [("mac", endpoint.mac), *(("ip", each.ip) for each in endpoint.ip or ())]:
+            if value and (owner := owners.setdefault(value, name)) != name:
+                yield Problem((*at, key), f"{value} is also {owner}'s; put an address that they share in `allow`")
+
+
+def _endpoint(path: Path, endpoint: Endpoint, mtu: int | None) -> Iterator[Problem]:
+    if OUR_PORTS.fullmatch(endpoint.port):
+        yield Problem((*path, "port"), f"the name {endpoint.port} is reserved; choose another")
+    if endpoint.type == "internal" and endpoint.port == AUTO:
+        yield Problem((*path, "port"), "an internal port needs a name")
+    if endpoint.type == "internal" and endpoint.vlan:
+        yield Problem((*path, "vlan"), "an internal port serves one slice, untagged; remove `vlan`")
+    if mtu and mtu < IPV6_LEAST_MTU and any(each.version == 6 for each in endpoint.ip or ()):
+        yield Problem((*path, "ip"), f"IPv6 needs an `mtu` of at least {IPV6_LEAST_MTU}")
+    for source in endpoint.allow or ():
+        if endpoint.port_security and not (endpoint.mac if isinstance(source, str) else endpoint.ip):
+            key = "mac" if isinstance(source, str) else "ip"
+            yield Problem((*path, "allow"), f"{source} adds to `{key}`, but there is none, so any passes; add `{key}`")
+            break
+
+
+def _ports(topology: Topology) -> Iterator[Problem]:
+    users: dict[tuple[str, str], dict[int | None, Path]] = defaultdict(dict)
+    for slice_name, entry in topology.slices.items():
+        for name, endpoint in entry.endpoints.items():
+            if endpoint.port == AUTO:
+                continue
+            path, vlans = ("slices", slice_name, "endpoints", name, "port"), users[endpoint.node, endpoint.port]
+            other = vlans.get(endpoint.vlan) or vlans.get(None)
+            if other := other or (None if endpoint.vlan else next(iter(vlans.values()), None)):
+                taken = f"{endpoint.port} on {endpoint.node} is taken"
+                cure = "use another port, or give each its own `vlan`"
+                yield Clash(path, f"{taken} by {other[1]}/{other[3]}; {cure}", discreet=f"{taken}; {cure}")
+            else:
+                vlans[endpoint.vlan] = path
+
+
+def _room(topology: Topology) -> Iterator[Problem]:
+    tunnels, addresses = Counter[str](), Counter[str]()
+    for name, entry in topology.slices.items():
+        members = entry.members
+        for member in members if len(members) > 1 else ():
+            before = tunnels[member]
+            tunnels[member] += 1 if entry.connectivity == "hub" and member != entry.hub else len(members) - 1
+            addresses[member] += 1
+            if before <= MOST_TUNNELS < tunnels[member]:
+                yield Clash(("slices", name), f"takes {member} over the limit of {MOST_TUNNELS:,} tunnels a node")
+            pool = member in topology.nodes and topology.nodes[member].tunnel_pool
+            if pool and addresses[member] == len(usable_addresses(pool.num_addresses)) + 1:
+                yield Clash(("slices", name), f"the `tunnel_pool` of {member} has no address left; widen it")
+
+
+def usable_addresses(size: int) -> range:
+    """As offsets into a pool. The first and last are left out, because some routers will not forward them."""
+    return range(size) if size <= 2 else range(1, min(size - 1, 1 << 24))

@@ -1,0 +1,188 @@
+"""What a topology holds. docs/topology.md explains each key."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from pqslice.controller.topology.values import (
+    Address,
+    Differentiator,
+    Duration,
+    Flag,
+    FreeText,
+    Interfaces,
+    Mac,
+    Name,
+    Network,
+    PortName,
+    PortNumber,
+    Rate,
+    Size,
+    Sources,
+    choice,
+    number,
+)
+from pqslice.pqc.suite import Ecdh, Kem
+
+MOST_NODES = 1024
+MOST_SLICES = 16384
+MOST_TUNNELS = 4000  # on one node
+AUTO = "auto"
+
+Json = dict[str, Any]
+Mode = Literal["auto", "dpu", "nic", "host"]
+BackendChoice = Literal["auto", "kernel", "engine"]
+OffloadChoice = Literal["auto", "packet", "crypto", "none"]
+Connectivity = Literal["mesh", "hub"]
+EndpointType = Literal["netdev", "internal"]
+_KYBER = {f"kyber{size}": f"ML-KEM-{size}" for size in (512, 768, 1024)}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_silence(cls, data: Any) -> Any:
+        if data is None:
+            return {}
+        if isinstance(data, dict) and None in data.values():
+            return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+        return data
+
+    def declared(self) -> Json:
+        """Only what the user said, in canonical spelling."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    def canonical(self) -> Json:
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+class Node(Section):
+    address: Address
+    control_address: Address | None = None
+    uplink: PortName | None = None
+    tunnel_pool: Network | None = None
+    mode: Annotated[Mode, choice(Mode)] = "auto"
+    backend: Annotated[BackendChoice, choice(BackendChoice)] = "auto"
+    offload: Annotated[OffloadChoice, choice(OffloadChoice)] = "auto"
+    underlay_filtered: Flag = False
+
+    def resolved(self) -> Self:
+        return self.model_copy(update={"control_address": self.control_address or self.address})
+
+
+class Link(Section):
+    between: Annotated[list[Name], Field(min_length=2, max_length=2)]
+    capacity: Rate | None = None
+    mtu: Annotated[int, number(576, 65535)] = 1500
+
+
+class Ports(Section):
+    channel: PortNumber = 7472
+    esp: PortNumber = 14500
+    vxlan: PortNumber = 14789
+
+
+class Tenant(Section):
+    ports: dict[Name, list[PortName]] = Field(default={}, description="By node, the ports that it may use")
+
+
+class Snssai(Section):
+    sst: Annotated[int, number(0, 255)]
+    sd: Differentiator | None = None
+
+
+class Bandwidth(Section):
+    guaranteed: Rate | None = None
+    max: Rate | None = None
+
+
+class Security(Section):
+    kem: Annotated[Kem, choice(Kem, **_KYBER)] = "ML-KEM-1024"
+    ecdh: Annotated[Ecdh, choice(Ecdh, secp384r1="P-384")] = "X25519"
+    rekey: Duration = 3600
+    rekey_bytes: Size = 64 * 10**12
+    expire: Duration = 86400
+
+
+class Endpoint(Section):
+    node: Name
+    port: PortName
+    type: Annotated[EndpointType, choice(EndpointType)] = "netdev"
+    vlan: Annotated[int, number(1, 4094)] | None = None
+    ip: Interfaces | None = None
+    mac: Mac | None = None
+    allow: Sources | None = None
+    port_security: Flag = True
+
+
+class Defaults(Section):
+    tenant: Name | None = None
+    description: FreeText | None = None
+    snssai: Snssai | None = None
+    connectivity: Annotated[Connectivity, choice(Connectivity)] = "mesh"
+    hub: Name | None = None
+    bandwidth: Bandwidth | None = None
+    dscp: Annotated[int, number(0, 63)] = 0
+    mtu: Annotated[int, number(576, 65000)] | None = None
+    security: Security = Field(default_factory=Security)
+
+
+class Slice(Defaults):
+    endpoints: dict[Name, Endpoint]
+
+    def resolved(self, defaults: Defaults) -> Self:
+        silent = {key: getattr(defaults, key) for key in defaults.model_fields_set - self.model_fields_set}
+        for key in {"bandwidth", "security"} & defaults.model_fields_set & self.model_fields_set:
+            own = getattr(self, key)
+            silent[key] = getattr(defaults, key).model_copy(update={k: getattr(own, k) for k in own.model_fields_set})
+        if silent.get("connectivity", self.connectivity) == "mesh":
+            silent.pop("hub", None)
+        return self.model_copy(update=silent) if silent else self
+
+    @property
+    def members(self) -> list[str]:
+        return sorted({endpoint.node for endpoint in self.endpoints.values()})
+
+    @property
+    def guaranteed(self) -> int:
+        return (self.bandwidth and self.bandwidth.guaranteed) or 0
+
+    def peers(self, node: str, members: list[str]) -> list[str]:
+        """The nodes that `node` has a tunnel to."""
+        if self.connectivity == "hub" and node != self.hub:
+            return [self.hub] if self.hub in members else []
+        return [member for member in members if member != node]
+
+    def tunnels(self) -> Iterator[tuple[str, str]]:
+        members = self.members
+        return ((node, peer) for node in members for peer in self.peers(node, members) if node < peer)
+
+
+class Fabric(Section):
+    """What all slices share. One file owns each of these keys."""
+
+    defaults: Defaults = Field(default_factory=Defaults)
+    ports: Ports = Field(default_factory=Ports)
+    tenants: dict[Name, Tenant] = {}
+    switches: list[Name] = []
+    links: list[Link] = []
+
+
+class Topology(Fabric):
+    version: Annotated[int, number(1, 1)] = 1
+    name: Name
+    nodes: dict[Name, Node] = {}
+    slices: dict[Name, Slice] = {}
+
+    def resolved(self) -> Self:
+        nodes = {name: node.resolved() for name, node in self.nodes.items()}
+        slices = {name: entry.resolved(self.defaults) for name, entry in self.slices.items()}
+        return self.model_copy(update={"nodes": nodes, "slices": slices})
+
+
+def in_reading_order(topology: Json) -> Json:
+    first = ["version", "name", "defaults", "ports", "nodes", "switches", "links", "tenants", "slices"]
+    return {key: topology[key] for key in first if key in topology}
