@@ -1,0 +1,188 @@
+"""Our one bridge and its ports, in Open vSwitch's database."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from pqslice.common.errors import PqsliceError
+from pqslice.common.tasks import Changes
+from pqslice.ovs import ovsdb
+from pqslice.ovs.ovsdb import Row, as_dict, as_list, to_map
+
+BRIDGE = "pqs-br"
+APPLY_TIMEOUT = 30
+_COLUMNS = {
+    "Open_vSwitch": ["cur_cfg", "other_config", "bridges"],
+    "Bridge": ["name", "ports", "datapath_type", "fail_mode", "protocols"],
+    "Port": ["name"],
+    "Interface": ["name", "type", "options", "mtu_request", "mac", "ofport", "error"],
+}
+
+Datapath = Literal["system", "netdev"]
+
+
+@dataclass(frozen=True)
+class Port:
+    type: str = ""
+    options: Mapping[str, str] = field(default_factory=dict)
+    mtu: int | None = None
+    mac: str | None = None
+
+    def columns(self) -> Row:
+        return {
+            "type": self.type,
+            "options": to_map(self.options),
+            "mtu_request": self.mtu or ["set", []],
+            "mac": self.mac or ["set", []],
+        }
+
+
+@dataclass(frozen=True)
+class Attached:
+    uuid: str
+    bridge: str
+    port: Port
+    number: int | None  # in OpenFlow
+    error: str
+
+
+class Bridge:
+    def __init__(self, connection: ovsdb.Connection, changed: Callable[[], None]) -> None:
+        self._connection, self._changed = connection, changed
+        self._tables: dict[str, dict[str, Row]] = defaultdict(dict)
+        self._changes = Changes()
+        self.ports: dict[str, Attached] = {}  # of every bridge
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(cls, run_dir: Path, changed: Callable[[], None]) -> AsyncIterator["Bridge"]:
+        if not (run_dir / "db.sock").exists():
+            raise PqsliceError(f"Open vSwitch is not running in {run_dir}; install and start openvswitch-switch")
+        async with ovsdb.connect(run_dir / "db.sock", "Open_vSwitch") as connection:
+            bridge = cls(connection, changed)
+            await connection.monitor(_COLUMNS, bridge._update)
+            if not bridge._tables["Open_vSwitch"]:
+                raise PqsliceError("Open vSwitch's database is empty; run `ovs-vsctl init`")
+            yield bridge
+
+    async def until_lost(self) -> None:
+        await self._connection.until_lost()
+
+    @property
+    def own_ports(self) -> dict[str, Attached]:
+        return {name: port for name, port in self.ports.items() if port.bridge == BRIDGE and name != BRIDGE}
+
+    @property
+    def datapath(self) -> str | None:
+        return (self._row["datapath_type"] or "system") if self._row else None
+
+    def setting(self, key: str) -> str | None:
+        return as_dict(self._root["other_config"]).get(key)
+
+    async def set_setting(self, key: str, value: str) -> None:
+        """For all of Open vSwitch, not just our bridge."""
+        if self.setting(key) != value:
+            edits = [["other_config", "delete", ["set", [key]]], ["other_config", "insert", to_map({key: value})]]
+            await self._apply([_mutate("Open_vSwitch", [], *edits)])
+
+    async def ensure(self, datapath: Datapath) -> None:
+        """A new bridge drops everything until it is given flows."""
+        # Every OpenFlow version stays on, so that an operator's plain `ovs-ofctl` works.
+        wanted: Row = {"datapath_type": datapath, "fail_mode": "secure", "protocols": ["set", []]}
+        if found := self._row:
+            if any(found[column] != value for column, value in wanted.items()):
+                await self._apply([{"op": "update", "table": "Bridge", "where": _named(BRIDGE), "row": wanted}])
+            return
+        row = wanted | {"name": BRIDGE, "ports": ["named-uuid", "port0"]}
+        row["other_config"] = to_map({"disable-in-band": "true"})
+        await self._apply(
+            [
+                *_insert_port(0, BRIDGE, Port("internal")),
+                {"op": "insert", "table": "Bridge", "uuid-name": "bridge", "row": row},
+                _mutate("Open_vSwitch", [], ["bridges", "insert", ["named-uuid", "bridge"]]),
+            ]
+        )
+
+    async def add_ports(self, wanted: Mapping[str, Port]) -> None:
+        operations: list[Row] = []
+        own = self.own_ports
+        for index, (name, port) in enumerate(wanted.items()):
+            if name not in own:
+                operations += _insert_port(index, name, port)
+                operations.append(_mutate("Bridge", _named(BRIDGE), ["ports", "insert", ["named-uuid", f"port{index}"]]))
+            elif own[name].port != port:
+                operations.append({"op": "update", "table": "Interface", "where": _named(name), "row": port.columns()})
+        await self._apply(operations)
+
+    async def remove_ports(self, names: Iterable[str]) -> None:
+        ports = [self.ports[name] for name in names if name in self.ports]
+        edits = [_mutate("Bridge", _named(port.bridge), ["ports", "delete", ["uuid", port.uuid]]) for port in ports]
+        await self._apply(edits)
+
+    async def _apply(self, operations: list[Row]) -> None:
+        """Returns once ovs-vswitchd has acted on them."""
+        if not operations:
+            return
+        count = _mutate("Open_vSwitch", [], ["next_cfg", "+=", 1])
+        read = {"op": "select", "table": "Open_vSwitch", "where": [], "columns": ["next_cfg"]}
+        number = (await self._connection.transact(*operations, count, read))[-1]["rows"][0]["next_cfg"]
+        if not await self._changes.until(lambda: self._root["cur_cfg"] >= number, APPLY_TIMEOUT):
+            raise PqsliceError("ovs-vswitchd does not answer; start it")
+
+    @property
+    def _root(self) -> Row:
+        return next(iter(self._tables["Open_vSwitch"].values()))
+
+    @property
+    def _row(self) -> Row | None:
+        return next((row for row in self._tables["Bridge"].values() if row["name"] == BRIDGE), None)
+
+    def _update(self, update: ovsdb.Update) -> None:
+        for table, rows in update.items():
+            for uuid, row in rows.items():
+                if row is None:
+                    self._tables[table].pop(uuid, None)
+                else:
+                    self._tables[table][uuid] = row
+        interfaces = {row["name"]: row for row in self._tables["Interface"].values()}
+        names = {uuid: row["name"] for uuid, row in self._tables["Port"].items()}
+        self.ports = {
+            names[uuid]: _attached(uuid, bridge["name"], interfaces[names[uuid]])
+            for bridge in self._tables["Bridge"].values()
+            for uuid in as_list(bridge["ports"])
+            if names.get(uuid) in interfaces
+        }
+        self._changes.announce()
+        self._changed()
+
+
+def _attached(uuid: str, bridge: str, interface: Row) -> Attached:
+    mtu, mac, number, error = (
+        next(iter(as_list(interface[column])), None) for column in ("mtu_request", "mac", "ofport", "error")
+    )
+    port = Port(interface["type"], as_dict(interface["options"]), mtu, mac)
+    return Attached(uuid, bridge, port, number if number and number > 0 else None, error or "")
+
+
+def _named(name: str) -> list[list[str]]:
+    return [["name", "==", name]]
+
+
+def _mutate(table: str, where: list[list[str]], *mutations: object) -> Row:
+    return {"op": "mutate", "table": table, "where": where, "mutations": mutations}
+
+
+def _insert_port(index: int, name: str, port: Port) -> list[Row]:
+    interface = f"interface{index}"
+    return [
+        {"op": "insert", "table": "Interface", "uuid-name": interface, "row": {"name": name, **port.columns()}},
+        {
+            "op": "insert",
+            "table": "Port",
+            "uuid-name": f"port{index}",
+            "row": {"name": name, "interfaces": ["named-uuid", interface]},
+        },
+    ]

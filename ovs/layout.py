@@ -1,0 +1,60 @@
+"""What the pipeline is built from: one node's part of each slice, with OpenFlow port numbers."""
+
+from dataclasses import dataclass, field
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+
+TUNNEL_BIT = 1 << 31
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    port: int
+    vlan: int | None = None
+    # The sources that it may use. With none of a kind, that kind is not checked.
+    macs: tuple[str, ...] = ()
+    prefixes: tuple[IPv4Network | IPv6Network, ...] = ()
+
+    @property
+    def id(self) -> int:
+        return self.port << 12 | (self.vlan or 0)
+
+
+@dataclass(frozen=True)
+class Trunk:
+    """To the engine, under the tunnel's tag."""
+
+    port: int
+
+
+@dataclass(frozen=True)
+class Vxlan:
+    """To the kernel. Its policy is chosen by the addresses, or by `mark` where slices share those."""
+
+    receive_port: int
+    send_port: int
+    local: IPv4Address | IPv6Address
+    remote: IPv4Address | IPv6Address
+    mark: int | None = None
+    queue: int | None = None
+
+
+@dataclass(frozen=True)
+class Tunnel:
+    tag: int
+    carrier: Trunk | Vxlan
+    renewal: str  # changes with each rekey
+    may_send: bool = True
+    seconds_left: int = field(default=0, compare=False)
+
+    @property
+    def id(self) -> int:
+        return TUNNEL_BIT | self.tag
+
+
+@dataclass(frozen=True)
+class Slice:
+    vni: int
+    endpoints: tuple[Endpoint, ...] = ()
+    tunnels: tuple[Tunnel, ...] = ()
+    known_macs: tuple[tuple[str, int], ...] = ()  # each with the id of where it lives
+    meter: int | None = None

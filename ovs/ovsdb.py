@@ -1,0 +1,145 @@
+"""A small asyncio client for OVSDB (RFC 7047). The `ovs` package's own blocks the loop for seconds."""
+
+import asyncio
+import codecs
+import contextlib
+import itertools
+import json
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pqslice.common.errors import PqsliceError, cause
+
+Row = dict[str, Any]
+# By table and UUID, the row as it is now, or None if it is gone.
+Update = dict[str, dict[str, Row | None]]
+REPLY_TIMEOUT = 60
+
+
+class OvsdbError(PqsliceError):
+    """The database is away, or refused a transaction."""
+
+
+class Outdated(OvsdbError):
+    """A `wait` found that someone else wrote first. Nothing was changed."""
+
+
+class Connection:
+    def __init__(self, database: str, writer: asyncio.StreamWriter) -> None:
+        self._database, self._writer = database, writer
+        self._ids = itertools.count()
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._on_update: Callable[[Update], None] = lambda _: None
+        self._monitor_id: int | None = None
+        self._closed = asyncio.Event()
+
+    async def monitor(self, columns: Mapping[str, Sequence[str]], on_update: Callable[[Update], None]) -> None:
+        """Calls `on_update` with everything before it returns, and later with each change."""
+        self._on_update, self._monitor_id = on_update, next(self._ids)
+        tables = {table: {"columns": names} for table, names in columns.items()}
+        await self._call(self._monitor_id, "monitor", [self._database, None, tables])
+
+    async def transact(self, *operations: Row) -> list[Row]:
+        results: list[Row] = await self._call(next(self._ids), "transact", [self._database, *operations])
+        for result in results:
+            if result and "error" in result:
+                kind = Outdated if result["error"] == "timed out" else OvsdbError
+                raise kind(f"{self._database}: {result['error']}: {result.get('details', '')}")
+        return results
+
+    async def until_lost(self) -> None:
+        await self._closed.wait()
+        raise self._lost()
+
+    def _lost(self) -> OvsdbError:
+        return OvsdbError(f"lost the connection to the {self._database} database")
+
+    async def _call(self, number: int, method: str, parameters: list[Any]) -> Any:
+        if self._closed.is_set():
+            raise self._lost()
+        self._waiting[number] = asyncio.get_running_loop().create_future()
+        self._send({"id": number, "method": method, "params": parameters})
+        try:
+            return await asyncio.wait_for(self._waiting[number], REPLY_TIMEOUT)
+        except TimeoutError:
+            raise OvsdbError(f"the {self._database} database does not answer") from None
+        finally:
+            del self._waiting[number]
+
+    def _send(self, message: Row) -> None:
+        self._writer.write(json.dumps(message, separators=(",", ":")).encode())
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        try:
+            with contextlib.suppress(OSError):
+                async for message in _messages(reader):
+                    self._handle(message)
+        finally:
+            self._closed.set()
+            for future in self._waiting.values():
+                if not future.done():
+                    future.set_exception(self._lost())
+
+    def _handle(self, message: Row) -> None:
+        if message.get("method") == "echo":
+            self._send({"id": message["id"], "result": message["params"], "error": None})
+        elif message.get("method") == "update":
+            self._on_update(_rows(message["params"][1]))
+        elif (future := self._waiting.get(message.get("id", -1))) and not future.done():
+            if message.get("error"):
+                future.set_exception(OvsdbError(f"{self._database}: {message['error']}"))
+                return
+            if message["id"] == self._monitor_id:  # here, so that no later update overtakes it
+                self._on_update(_rows(message["result"]))
+            future.set_result(message["result"])
+
+
+@contextlib.asynccontextmanager
+async def connect(socket: Path, database: str) -> AsyncIterator[Connection]:
+    try:
+        reader, writer = await asyncio.open_unix_connection(socket, limit=1 << 22)
+    except OSError as error:
+        raise OvsdbError(f"no ovsdb-server answers at {socket}: {cause(error)}") from None
+    connection = Connection(database, writer)
+    listening = asyncio.create_task(connection._listen(reader))
+    try:
+        yield connection
+    finally:
+        writer.close()
+        listening.cancel()
+        await asyncio.wait([listening])
+        if not listening.cancelled():
+            listening.result()
+
+
+async def _messages(reader: asyncio.StreamReader) -> AsyncIterator[Row]:
+    """Messages have no frame, so parsing is tried only where one may end."""
+    decode, parser, text = codecs.getincrementaldecoder("utf-8")().decode, json.JSONDecoder(), ""
+    while chunk := await reader.read(1 << 22):
+        text += decode(chunk)
+        while text.endswith("}"):
+            try:
+                message, end = parser.raw_decode(text)
+            except json.JSONDecodeError:
+                break
+            text = text[end:]
+            yield message
+
+
+def _rows(tables: Row) -> Update:
+    return {table: {uuid: row.get("new") for uuid, row in rows.items()} for table, rows in tables.items()}
+
+
+def as_list(value: Any) -> list[Any]:
+    """A set column's members; a UUID comes as its text."""
+    members = value[1] if isinstance(value, list) and value[0] == "set" else [value]
+    return [member[1] if isinstance(member, list) else member for member in members]
+
+
+def as_dict(value: Any) -> dict[str, str]:
+    return dict(value[1])
+
+
+def to_map(pairs: Mapping[str, str]) -> list[Any]:
+    return ["map", [list(pair) for pair in pairs.items()]]

@@ -1,0 +1,108 @@
+"""From a node's slices to its flows. Pure."""
+
+from collections.abc import Iterator
+
+from pqslice.ovs import source_checks
+from pqslice.ovs.layout import TUNNEL_BIT, Endpoint, Slice, Trunk, Tunnel
+from pqslice.ovs.tables import LONGEST_TIMEOUT, Flow, Table, goto, visit
+
+# Destination MACs that no tenant may use. A peer's datapath turns a probe into its echo, without its controller.
+PROBE_MAC = "0e:70:71:73:00:00"
+ECHO_MAC = "0e:70:71:73:00:01"
+MOST_LEARNED_MACS = 4096  # in one slice on one node; beyond it, frames are flooded
+MAC_LIFETIME = 300
+
+_MULTICAST = "dl_dst=01:00:00:00:00:00/01:00:00:00:00:00"
+_A_TUNNEL = f"{TUNNEL_BIT:#x}/{TUNNEL_BIT:#x}"
+
+
+def shared_flows() -> Iterator[Flow]:
+    yield Flow(Table.CLASSIFY, 0, "", "drop", (0, "no_slice"))
+    echo = f"set_field:{ECHO_MAC}->eth_dst,move:NXM_NX_REG1[]->NXM_NX_REG2[],{goto(Table.OUTPUT)}"
+    yield Flow(Table.FROM_TUNNEL, 100, f"dl_dst={PROBE_MAC}", echo)
+    yield Flow(Table.FROM_TUNNEL, 100, f"dl_dst={ECHO_MAC}", "controller")
+    yield Flow(Table.FROM_TUNNEL, 0, "", goto(Table.LEARN))
+    for mac in (PROBE_MAC, ECHO_MAC):
+        yield Flow(Table.SOURCE_MAC, 400, f"dl_dst={mac}", "drop", (0, "imitated_probe"))
+    yield from source_checks.shared_flows()
+    yield Flow(Table.METER, 0, "", goto(Table.LEARN))
+    yield Flow(Table.LOOK_UP, 200, _MULTICAST, goto(Table.FLOOD))
+    yield Flow(Table.LOOK_UP, 0, "", f"{visit(Table.LEARNED)},{goto(Table.FORWARD)}")
+    yield Flow(Table.FORWARD, 200, f"reg1={_A_TUNNEL},reg2={_A_TUNNEL}", "drop", (0, "tunnel_to_tunnel"))
+    # Unknown, or learned from a port that has since left the slice.
+    yield Flow(Table.FORWARD, 0, "", goto(Table.FLOOD))
+
+
+def slice_flows(part: Slice) -> Iterator[Flow]:
+    own = f"metadata={part.vni:#x}"
+    for endpoint in part.endpoints:
+        yield from _endpoint_flows(part.vni, endpoint)
+        yield from source_checks.endpoint_flows(part.vni, endpoint)
+    for tunnel in part.tunnels:
+        yield from _tunnel_flows(part.vni, tunnel)
+    if part.meter:
+        yield Flow(Table.METER, 100, own, f"meter:{part.meter},{goto(Table.LEARN)}")
+    # The cookie scopes both the limit, and the deletion that follows this flow's own.
+    learn = (
+        f"learn(table={Table.LEARNED:d},hard_timeout={MAC_LIFETIME},cookie={part.vni:#x},limit={MOST_LEARNED_MACS},"
+        "delete_learned,OXM_OF_METADATA[],NXM_OF_ETH_DST[]=NXM_OF_ETH_SRC[],load:NXM_NX_REG1[]->NXM_NX_REG2[])"
+    )
+    yield Flow(Table.LEARN, 100, own, f"{learn},{goto(Table.LOOK_UP)}")
+    for mac, place in part.known_macs:
+        yield Flow(Table.LOOK_UP, 100, f"{own},dl_dst={mac}", f"set_field:{place:#x}->reg2,{goto(Table.FORWARD)}")
+    local, remote = [each.id for each in part.endpoints], [each.id for each in part.tunnels]
+    for place in local + remote:
+        yield Flow(Table.FORWARD, 100, f"{own},reg2={place:#x}", goto(Table.OUTPUT))
+    yield Flow(Table.FLOOD, 200, f"{own},reg1={_A_TUNNEL}", _copy_to(local))
+    yield Flow(Table.FLOOD, 100, own, _copy_to(local + remote))
+    yield Flow(Table.OUTPUT, 0, own, "drop", (part.vni, "no_key"))
+
+
+def _copy_to(places: list[int]) -> str:
+    return ",".join(f"set_field:{place:#x}->reg2,{visit(Table.OUTPUT)}" for place in places) or "drop"
+
+
+def _enter(vni: int, source: int, table: Table) -> str:
+    # OVS never sends back out of the port of entry, but one port may be several places. OUTPUT checks the place.
+    return f"set_field:{vni:#x}->metadata,set_field:{source:#x}->reg1,load:0->NXM_OF_IN_PORT[],{goto(table)}"
+
+
+def _tagged(tag: int, port: int) -> str:
+    """Leaves the frame as it found it, for the next copy of a flood."""
+    return f"push_vlan:0x8100,set_field:{0x1000 | tag}->vlan_vid,output:{port},pop_vlan"
+
+
+def _endpoint_flows(vni: int, endpoint: Endpoint) -> Iterator[Flow]:
+    enter, port, vlan = _enter(vni, endpoint.id, Table.SOURCE_MAC), endpoint.port, endpoint.vlan
+    if vlan:
+        yield Flow(Table.CLASSIFY, 100, f"in_port={port},dl_vlan={vlan}", f"pop_vlan,{enter}")
+    else:
+        yield Flow(Table.CLASSIFY, 100, f"in_port={port}", enter)
+    to_here = f"metadata={vni:#x},reg2={endpoint.id:#x}"
+    yield Flow(Table.OUTPUT, 200, f"{to_here},reg1={endpoint.id:#x}", "drop")
+    yield Flow(Table.OUTPUT, 100, to_here, _tagged(vlan, port) if vlan else f"output:{port}")
+
+
+def _tunnel_flows(vni: int, tunnel: Tunnel) -> Iterator[Flow]:
+    """The only flows that differ between backends."""
+    carrier, enter = tunnel.carrier, _enter(vni, tunnel.id, Table.FROM_TUNNEL)
+    if isinstance(carrier, Trunk):
+        yield Flow(Table.CLASSIFY, 100, f"in_port={carrier.port},dl_vlan={tunnel.tag}", f"pop_vlan,{enter}")
+        send = _tagged(tunnel.tag, carrier.port)
+    else:
+        source, destination = ("tun_src", "tun_dst") if carrier.local.version == 4 else ("tun_ipv6_src", "tun_ipv6_dst")
+        # The VNI alone would let a peer use one slice's key for another's frames.
+        match = f"in_port={carrier.receive_port},tun_id={vni},{source}={carrier.remote},{destination}={carrier.local}"
+        send = f"set_field:{vni}->tun_id,set_field:{carrier.local}->{source},set_field:{carrier.remote}->{destination}"
+        if carrier.mark is not None:
+            match += f",pkt_mark={carrier.mark:#x}"
+            enter = f"set_field:0->pkt_mark,{enter}"
+            send += f",set_field:{carrier.mark:#x}->pkt_mark"
+        if carrier.queue is not None:
+            send += f",set_queue:{carrier.queue}"
+        send += f",output:{carrier.send_port}"
+        yield Flow(Table.CLASSIFY, 100, match, enter)
+    if tunnel.may_send:
+        timeout = max(1, min(tunnel.seconds_left, LONGEST_TIMEOUT))
+        to_there = f"metadata={vni:#x},reg2={tunnel.id:#x}"
+        yield Flow(Table.OUTPUT, 100, to_there, send, renewal=tunnel.renewal, timeout=timeout)

@@ -1,0 +1,82 @@
+"""The OpenFlow pipeline's tables, and what a flow in them may do.
+
+`metadata` holds the slice's VNI. `reg1` says where a frame came from and `reg2` where it goes; both hold
+the id of an endpoint or a tunnel. A frame that matches nothing in a table is dropped.
+"""
+
+import hashlib
+import re
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+
+
+class Table(IntEnum):
+    CLASSIFY = 0  # port, tag or tunnel -> slice and source
+    FROM_TUNNEL = 1  # answers probes
+    SOURCE_MAC = 2
+    CLAIMED_MAC = 3  # the MAC inside ARP and neighbour discovery
+    SOURCE_IP = 4
+    CLAIMED_IP = 5  # the address that a neighbour advertisement claims
+    METER = 6
+    LEARN = 7
+    LOOK_UP = 8  # destination MAC -> destination, for declared MACs
+    LEARNED = 9  # the same, filled by LEARN and not by us
+    FORWARD = 10
+    FLOOD = 11
+    OUTPUT = 12
+
+
+SUCCESSORS: dict[Table, set[Table]] = {
+    Table.CLASSIFY: {Table.FROM_TUNNEL, Table.SOURCE_MAC},
+    Table.FROM_TUNNEL: {Table.LEARN, Table.OUTPUT},
+    Table.SOURCE_MAC: {Table.CLAIMED_MAC},
+    Table.CLAIMED_MAC: {Table.SOURCE_IP},
+    Table.SOURCE_IP: {Table.CLAIMED_IP, Table.METER},
+    Table.CLAIMED_IP: {Table.METER},
+    Table.METER: {Table.LEARN},
+    Table.LEARN: {Table.LOOK_UP},
+    Table.LOOK_UP: {Table.LEARNED, Table.FORWARD, Table.FLOOD},
+    Table.FORWARD: {Table.FLOOD, Table.OUTPUT},
+    Table.FLOOD: {Table.OUTPUT},
+    Table.OUTPUT: set(),
+}
+
+# Set in the cookie of every flow that we install, and of none that is learned.
+OURS = 1 << 63
+LONGEST_TIMEOUT = 0xFFFF  # seconds; OpenFlow gives it 16 bits
+
+
+@dataclass(frozen=True)
+class Flow:
+    table: Table
+    priority: int
+    match: str
+    actions: str
+    # For a flow that drops: the VNI and cause under which its packets are counted.
+    counted_as: tuple[int, str] | None = None
+    # For a flow that times out. It is installed again, for a fresh timeout, when `renewal` changes.
+    renewal: str = ""
+    timeout: int = field(default=0, compare=False)
+
+    def __post_init__(self) -> None:
+        targets = {int(table) for table in re.findall(r"(?:goto_table:|resubmit\(,)(\d+)", self.actions)}
+        assert targets <= SUCCESSORS[self.table], f"{self.table.name} may not lead to {targets}"
+
+    @cached_property
+    def cookie(self) -> int:
+        """Names the content, so that cookies alone show what differs on the switch."""
+        content = f"{self.table:d} {self.priority} {self.match} {self.actions} {self.renewal}"
+        return OURS | int.from_bytes(hashlib.blake2b(content.encode(), digest_size=8).digest(), "big")
+
+    def __str__(self) -> str:
+        head = f"cookie={self.cookie:#x},table={self.table:d},priority={self.priority},hard_timeout={self.timeout}"
+        return f"{head},{self.match} actions={self.actions}"
+
+
+def goto(table: Table) -> str:
+    return f"goto_table:{table:d}"
+
+
+def visit(table: Table) -> str:
+    return f"resubmit(,{table:d})"
