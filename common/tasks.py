@@ -101,5 +101,7 @@ async def run_tool(*command: str, stdin: str = "", timeout: float = 60) -> str:
             process.kill()
             await process.wait()
     if process.returncode:
-        raise PqsliceError(f"{command[0]} failed: {' '.join(complaint.decode(errors='replace').split())[:500]}")
+        raise PqsliceError(
+            f"{command[0]} failed: {' '.join(complaint.decode(errors='replace').split())[:500]}"
+        )
     return output.decode(errors="replace")

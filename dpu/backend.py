@@ -20,6 +20,14 @@ Offload = Literal["none", "crypto", "packet"]
 TAGS = range(1, 4095)
 
 
+def mark_of(tag: int) -> int:
+    """The packet mark that picks a tunnel's policy, where slices share the node's address.
+
+    It leaves alone the bits that kube-proxy and OVS's own IPsec test.
+    """
+    return 0x7000_0000 | tag << 16
+
+
 class BackendError(PqsliceError):
     """The backend refused a change or cannot be reached."""
 
@@ -32,11 +40,24 @@ class Site:
     uplink: str
     pool: Network | None
     offload: Offload | Literal["auto"]
-    # The underlay drops plaintext VXLAN toward this node, or `selftest` has shown that the card does.
-    plaintext_is_dropped: bool
+    underlay_filtered: bool
+    card_drops_plaintext: bool  # as `selftest` has shown
     esp_port: int
     vxlan_port: int
     run_dir: Path
+
+    @property
+    def plaintext_is_dropped(self) -> bool:
+        return self.underlay_filtered or self.card_drops_plaintext
+
+
+@dataclass(frozen=True)
+class Forwarding:
+    """The bridge above a backend."""
+
+    in_hardware: bool  # whether OVS offloads its flows
+    # Empties the bridge and its datapath, which then stay empty until `prepare` has returned.
+    stop: Callable[[], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -44,6 +65,7 @@ class Capability:
     offload: Offload = "none"
     why_not_better: str = ""
     max_tunnels: int | None = None
+    warnings: tuple[tuple[str, str], ...] = ()  # each a code and a message
 
 
 @dataclass(frozen=True)
@@ -94,12 +116,8 @@ class BackendState:
 class Backend(Protocol):
     """Every change is in force when its call returns. Only installing an SA cannot be repeated."""
 
-    async def prepare(self, stop_traffic: Callable[[], Awaitable[None]]) -> Capability:
-        """Puts in place, or repairs, what must exist before any tunnel. Called every few seconds.
-
-        `stop_traffic` empties the bridge and its datapath, which stay empty until this returns. It is for
-        repairs that are unsafe or impossible while flows exist.
-        """
+    async def prepare(self, forwarding: Forwarding) -> Capability:
+        """Puts in place, or repairs, what must exist before any tunnel. Called every few seconds."""
 
     async def disturbed(self) -> None:
         """Returns when the backend may have lost something, so that the caller need not wait to poll."""
@@ -118,6 +136,9 @@ class Backend(Protocol):
         """The caller has already removed the flows that send into it."""
 
     async def read(self) -> BackendState: ...
+
+    async def abandon(self) -> None:
+        """Removes every tunnel, because the node now uses the other backend."""
 
     async def close(self) -> None:
         """Lets go of the backend, which keeps forwarding."""

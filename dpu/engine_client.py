@@ -2,13 +2,23 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Any
 
 from pqslice.common.errors import cause
 from pqslice.common.secret import Secret
-from pqslice.dpu.backend import BackendError, BackendState, Capability, Route, Sa, Site, Tunnel, TunnelState
+from pqslice.dpu.backend import (
+    BackendError,
+    BackendState,
+    Capability,
+    Forwarding,
+    Route,
+    Sa,
+    Site,
+    Tunnel,
+    TunnelState,
+)
 
 TRUNK = "pqs-trunk"
 # Room for the largest slice MTU behind two tags. Constant, so that no slice's change touches the trunk.
@@ -17,26 +27,61 @@ PROTOCOL = 1
 REPLY_TIMEOUT = 10
 
 
+class EngineControl:
+    def __init__(self, run_dir: Path) -> None:
+        self.socket = run_dir / "engine.sock"
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self._turn = asyncio.Lock()
+
+    def hang_up(self) -> None:
+        if self._streams:
+            self._streams[1].close()
+        self._streams = None
+
+    async def call(self, request: str, **arguments: object) -> Any:
+        async with self._turn:
+            try:
+                async with asyncio.timeout(REPLY_TIMEOUT):
+                    self._streams = self._streams or await asyncio.open_unix_connection(
+                        self.socket, limit=64 << 20
+                    )
+                    reader, writer = self._streams
+                    writer.write(json.dumps({request: arguments}).encode() + b"\n")
+                    reply = json.loads(await reader.readuntil())
+            except (OSError, EOFError) as error:
+                self.hang_up()
+                why = "it stopped" if isinstance(error, EOFError) else cause(error)
+                raise BackendError(
+                    f"the engine does not answer at {self.socket} ({why}); start pqslice-engine"
+                ) from None
+            except asyncio.CancelledError:
+                self.hang_up()  # or the next call would get this one's reply
+                raise
+        if "error" in reply:
+            raise BackendError(f"the engine refused: {reply['error']}")
+        return reply["ok"]
+
+
 class EngineBackend:
     """The caller makes the trunk, an internal port of the bridge, before `prepare`."""
 
     def __init__(self, site: Site) -> None:
-        self._site = site
-        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
-        self._turn = asyncio.Lock()
+        self._site, self._engine = site, EngineControl(site.run_dir)
 
-    async def prepare(self, stop_traffic: Callable[[], Awaitable[None]]) -> Capability:
+    async def prepare(self, forwarding: Forwarding) -> Capability:
         site = self._site
         if site.offload in ("packet", "crypto"):
-            raise BackendError(f"`offload: {site.offload}` needs the kernel backend, and this node uses the engine")
-        if (protocol := (await self._call("hello"))["protocol"]) != PROTOCOL:
+            raise BackendError(
+                f"`offload: {site.offload}` needs the kernel backend, and this node uses the engine"
+            )
+        if (protocol := (await self._engine.call("hello"))["protocol"]) != PROTOCOL:
             raise BackendError(f"the engine speaks protocol {protocol}, not {PROTOCOL}; restart it")
-        await self._call("attach", trunk=TRUNK, esp_port=site.esp_port, vxlan_port=site.vxlan_port)
+        await self._engine.call("attach", trunk=TRUNK, esp_port=site.esp_port, vxlan_port=site.vxlan_port)
         return Capability("none", "the engine encrypts in software" if site.offload == "auto" else "")
 
     async def disturbed(self) -> None:
         try:
-            reader, writer = await asyncio.open_unix_connection(self._site.run_dir / "engine.sock")
+            reader, writer = await asyncio.open_unix_connection(self._engine.socket)
         except OSError:
             await asyncio.sleep(0.2)
             return
@@ -49,51 +94,31 @@ class EngineBackend:
 
     async def set_tunnel(self, tunnel: Tunnel) -> None:
         route = {key: str(value) for key, value in vars(tunnel.route).items()}
-        await self._call("set_tunnel", **vars(tunnel) | {"route": route})
+        await self._engine.call("set_tunnel", **vars(tunnel) | {"route": route})
 
     async def add_inbound(self, tag: int, spi: int, key: Secret, epoch: int) -> None:
-        await self._call("add_inbound", tag=tag, spi=spi, key=key.reveal().hex(), epoch=epoch)
+        await self._engine.call("add_inbound", tag=tag, spi=spi, key=key.reveal().hex(), epoch=epoch)
 
     async def set_outbound(self, tag: int, spi: int, key: Secret, epoch: int) -> None:
-        await self._call("set_outbound", tag=tag, spi=spi, key=key.reveal().hex(), epoch=epoch)
+        await self._engine.call("set_outbound", tag=tag, spi=spi, key=key.reveal().hex(), epoch=epoch)
 
     async def remove_inbound(self, tag: int, spi: int) -> None:
-        await self._call("remove_inbound", spi=spi)
+        await self._engine.call("remove_inbound", spi=spi)
 
     async def remove_tunnel(self, tag: int) -> None:
-        await self._call("remove_tunnel", tag=tag)
+        await self._engine.call("remove_tunnel", tag=tag)
 
     async def read(self) -> BackendState:
-        dump = await self._call("dump")
-        return BackendState({entry["settings"]["tag"]: _tunnel(entry) for entry in dump["tunnels"]}, dump["drops"])
+        dump = await self._engine.call("dump")
+        return BackendState(
+            {entry["settings"]["tag"]: _tunnel(entry) for entry in dump["tunnels"]}, dump["drops"]
+        )
+
+    async def abandon(self) -> None:
+        await self._engine.call("reset")
 
     async def close(self) -> None:
-        self._hang_up()
-
-    def _hang_up(self) -> None:
-        if self._streams:
-            self._streams[1].close()
-        self._streams = None
-
-    async def _call(self, request: str, **arguments: object) -> Any:
-        socket = self._site.run_dir / "engine.sock"
-        async with self._turn:
-            try:
-                async with asyncio.timeout(REPLY_TIMEOUT):
-                    self._streams = self._streams or await asyncio.open_unix_connection(socket, limit=64 << 20)
-                    reader, writer = self._streams
-                    writer.write(json.dumps({request: arguments}).encode() + b"\n")
-                    reply = json.loads(await reader.readuntil())
-            except (OSError, EOFError) as error:
-                self._hang_up()
-                why = "it stopped" if isinstance(error, EOFError) else cause(error)
-                raise BackendError(f"the engine does not answer at {socket} ({why}); start pqslice-engine") from None
-            except asyncio.CancelledError:
-                self._hang_up()  # or the next call would get this one's reply
-                raise
-        if "error" in reply:
-            raise BackendError(f"the engine refused: {reply['error']}")
-        return reply["ok"]
+        self._engine.hang_up()
 
 
 def _tunnel(entry: dict[str, Any]) -> TunnelState:

@@ -60,7 +60,9 @@ class Bridge:
     @contextlib.asynccontextmanager
     async def open(cls, run_dir: Path, changed: Callable[[], None]) -> AsyncIterator["Bridge"]:
         if not (run_dir / "db.sock").exists():
-            raise PqsliceError(f"Open vSwitch is not running in {run_dir}; install and start openvswitch-switch")
+            raise PqsliceError(
+                f"Open vSwitch is not running in {run_dir}; install and start openvswitch-switch"
+            )
         async with ovsdb.connect(run_dir / "db.sock", "Open_vSwitch") as connection:
             bridge = cls(connection, changed)
             await connection.monitor(_COLUMNS, bridge._update)
@@ -85,7 +87,10 @@ class Bridge:
     async def set_setting(self, key: str, value: str) -> None:
         """For all of Open vSwitch, not just our bridge."""
         if self.setting(key) != value:
-            edits = [["other_config", "delete", ["set", [key]]], ["other_config", "insert", to_map({key: value})]]
+            edits = [
+                ["other_config", "delete", ["set", [key]]],
+                ["other_config", "insert", to_map({key: value})],
+            ]
             await self._apply([_mutate("Open_vSwitch", [], *edits)])
 
     async def ensure(self, datapath: Datapath) -> None:
@@ -94,7 +99,9 @@ class Bridge:
         wanted: Row = {"datapath_type": datapath, "fail_mode": "secure", "protocols": ["set", []]}
         if found := self._row:
             if any(found[column] != value for column, value in wanted.items()):
-                await self._apply([{"op": "update", "table": "Bridge", "where": _named(BRIDGE), "row": wanted}])
+                await self._apply(
+                    [{"op": "update", "table": "Bridge", "where": _named(BRIDGE), "row": wanted}]
+                )
             return
         row = wanted | {"name": BRIDGE, "ports": ["named-uuid", "port0"]}
         row["other_config"] = to_map({"disable-in-band": "true"})
@@ -112,14 +119,20 @@ class Bridge:
         for index, (name, port) in enumerate(wanted.items()):
             if name not in own:
                 operations += _insert_port(index, name, port)
-                operations.append(_mutate("Bridge", _named(BRIDGE), ["ports", "insert", ["named-uuid", f"port{index}"]]))
+                operations.append(
+                    _mutate("Bridge", _named(BRIDGE), ["ports", "insert", ["named-uuid", f"port{index}"]])
+                )
             elif own[name].port != port:
-                operations.append({"op": "update", "table": "Interface", "where": _named(name), "row": port.columns()})
+                operations.append(
+                    {"op": "update", "table": "Interface", "where": _named(name), "row": port.columns()}
+                )
         await self._apply(operations)
 
     async def remove_ports(self, names: Iterable[str]) -> None:
         ports = [self.ports[name] for name in names if name in self.ports]
-        edits = [_mutate("Bridge", _named(port.bridge), ["ports", "delete", ["uuid", port.uuid]]) for port in ports]
+        edits = [
+            _mutate("Bridge", _named(port.bridge), ["ports", "delete", ["uuid", port.uuid]]) for port in ports
+        ]
         await self._apply(edits)
 
     async def _apply(self, operations: list[Row]) -> None:
@@ -178,7 +191,12 @@ def _mutate(table: str, where: list[list[str]], *mutations: object) -> Row:
 def _insert_port(index: int, name: str, port: Port) -> list[Row]:
     interface = f"interface{index}"
     return [
-        {"op": "insert", "table": "Interface", "uuid-name": interface, "row": {"name": name, **port.columns()}},
+        {
+            "op": "insert",
+            "table": "Interface",
+            "uuid-name": interface,
+            "row": {"name": name, **port.columns()},
+        },
         {
             "op": "insert",
             "table": "Port",

@@ -19,8 +19,9 @@ class FlowTable:
         self._target = f"unix:{management_socket}"
         self._installed: dict[int, Flow | None] | None = None  # by cookie; None for what we did not put there
 
-    def __len__(self) -> int:
-        return len(self._installed or ())
+    def drop_causes(self, cookies: Iterable[int]) -> list[str]:
+        flows = ((self._installed or {}).get(cookie) for cookie in cookies)
+        return [flow.counted_as[1] for flow in flows if flow and flow.counted_as]
 
     async def set(self, flows: Iterable[Flow]) -> None:
         if self._installed is None:
@@ -31,7 +32,9 @@ class FlowTable:
         changes += [f"delete cookie={cookie:#x}/-1" for cookie in installed.keys() - wanted.keys()]
         if changes:
             self._installed = None  # until we know that it worked
-            await run_tool(*self._command, "--bundle", "add-flows", self._target, "-", stdin="\n".join(changes))
+            await run_tool(
+                *self._command, "--bundle", "add-flows", self._target, "-", stdin="\n".join(changes)
+            )
         self._installed = dict(wanted)
 
     async def read_back(self) -> Counter[tuple[int, str]]:

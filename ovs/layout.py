@@ -37,6 +37,16 @@ class Vxlan:
     mark: int | None = None
     queue: int | None = None
 
+    @property
+    def address_fields(self) -> tuple[str, str]:
+        return ("tun_src", "tun_dst") if self.local.version == 4 else ("tun_ipv6_src", "tun_ipv6_dst")
+
+    def arrival(self, vni: int) -> str:
+        """The VNI alone would let a peer use one slice's key for another's frames."""
+        source, destination = self.address_fields
+        match = f"in_port={self.receive_port},tun_id={vni},{source}={self.remote},{destination}={self.local}"
+        return match if self.mark is None else f"{match},pkt_mark={self.mark:#x}"
+
 
 @dataclass(frozen=True)
 class Tunnel:

@@ -13,7 +13,7 @@ from os_ken.ofproto import ofproto_v1_4 as protocol
 from os_ken.ofproto import ofproto_v1_4_parser as messages
 
 from pqslice.common.errors import PqsliceError, cause
-from pqslice.ovs.tables import OURS, Table
+from pqslice.ovs.tables import Table
 
 REPLY_TIMEOUT = 30
 # A meter's bucket must hold several 64 KB frames, or it drops them at any rate.
@@ -37,7 +37,9 @@ class OpenFlow:
         try:
             reader, writer = await asyncio.open_unix_connection(socket)
         except OSError as error:
-            raise PqsliceError(f"ovs-vswitchd does not answer at {socket} ({cause(error)}); start it") from None
+            raise PqsliceError(
+                f"ovs-vswitchd does not answer at {socket} ({cause(error)}); start it"
+            ) from None
         connection = cls(writer, on_packet)
         connection._listening = asyncio.create_task(connection._listen(reader))
         try:
@@ -60,18 +62,16 @@ class OpenFlow:
             messages.OFPActionSetField(reg2=destination),
             messages.NXActionResubmitTable(table_id=int(Table.OUTPUT)),
         ]
-        self._send(messages.OFPPacketOut(_SWITCH, protocol.OFP_NO_BUFFER, protocol.OFPP_CONTROLLER, actions, frame))
-
-    async def count_our_flows(self) -> int:
-        request = messages.OFPAggregateStatsRequest(
-            _SWITCH, 0, protocol.OFPTT_ALL, protocol.OFPP_ANY, protocol.OFPG_ANY, OURS, OURS, messages.OFPMatch()
+        self._send(
+            messages.OFPPacketOut(_SWITCH, protocol.OFP_NO_BUFFER, protocol.OFPP_CONTROLLER, actions, frame)
         )
-        return int((await self._ask(request))[0].body.flow_count)
 
     async def meters(self) -> dict[int, int]:
         """In kbit/s, by id."""
         replies = await self._ask(messages.OFPMeterConfigStatsRequest(_SWITCH))
-        return {meter.meter_id: meter.bands[0].rate for reply in replies for meter in reply.body if meter.bands}
+        return {
+            meter.meter_id: meter.bands[0].rate for reply in replies for meter in reply.body if meter.bands
+        }
 
     async def metered_drops(self) -> dict[int, int]:
         replies = await self._ask(messages.OFPMeterStatsRequest(_SWITCH))
@@ -105,7 +105,9 @@ class OpenFlow:
         try:
             for request in [*requests, messages.OFPBarrierRequest(_SWITCH)]:
                 self._send(request, number)
-            await asyncio.wait([barrier, self._listening], timeout=REPLY_TIMEOUT, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(
+                [barrier, self._listening], timeout=REPLY_TIMEOUT, return_when=asyncio.FIRST_COMPLETED
+            )
         finally:
             del self._replies[number], self._barriers[number]
         if not barrier.done():
@@ -129,4 +131,6 @@ class OpenFlow:
                     packet = ofproto_parser.msg(_SWITCH, version, kind, length, number, raw)
                     self._on_packet(packet.match.get("reg1", 0), bytes(packet.data))
                 elif kind in (protocol.OFPT_MULTIPART_REPLY, protocol.OFPT_ERROR) and number in self._replies:
-                    self._replies[number].append(ofproto_parser.msg(_SWITCH, version, kind, length, number, raw))
+                    self._replies[number].append(
+                        ofproto_parser.msg(_SWITCH, version, kind, length, number, raw)
+                    )

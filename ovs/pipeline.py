@@ -49,7 +49,9 @@ def slice_flows(part: Slice) -> Iterator[Flow]:
     )
     yield Flow(Table.LEARN, 100, own, f"{learn},{goto(Table.LOOK_UP)}")
     for mac, place in part.known_macs:
-        yield Flow(Table.LOOK_UP, 100, f"{own},dl_dst={mac}", f"set_field:{place:#x}->reg2,{goto(Table.FORWARD)}")
+        yield Flow(
+            Table.LOOK_UP, 100, f"{own},dl_dst={mac}", f"set_field:{place:#x}->reg2,{goto(Table.FORWARD)}"
+        )
     local, remote = [each.id for each in part.endpoints], [each.id for each in part.tunnels]
     for place in local + remote:
         yield Flow(Table.FORWARD, 100, f"{own},reg2={place:#x}", goto(Table.OUTPUT))
@@ -90,18 +92,15 @@ def _tunnel_flows(vni: int, tunnel: Tunnel) -> Iterator[Flow]:
         yield Flow(Table.CLASSIFY, 100, f"in_port={carrier.port},dl_vlan={tunnel.tag}", f"pop_vlan,{enter}")
         send = _tagged(tunnel.tag, carrier.port)
     else:
-        source, destination = ("tun_src", "tun_dst") if carrier.local.version == 4 else ("tun_ipv6_src", "tun_ipv6_dst")
-        # The VNI alone would let a peer use one slice's key for another's frames.
-        match = f"in_port={carrier.receive_port},tun_id={vni},{source}={carrier.remote},{destination}={carrier.local}"
+        source, destination = carrier.address_fields
         send = f"set_field:{vni}->tun_id,set_field:{carrier.local}->{source},set_field:{carrier.remote}->{destination}"
         if carrier.mark is not None:
-            match += f",pkt_mark={carrier.mark:#x}"
             enter = f"set_field:0->pkt_mark,{enter}"
             send += f",set_field:{carrier.mark:#x}->pkt_mark"
         if carrier.queue is not None:
             send += f",set_queue:{carrier.queue}"
         send += f",output:{carrier.send_port}"
-        yield Flow(Table.CLASSIFY, 100, match, enter)
+        yield Flow(Table.CLASSIFY, 100, carrier.arrival(vni), enter)
     if tunnel.may_send:
         timeout = max(1, min(tunnel.seconds_left, LONGEST_TIMEOUT))
         to_there = f"metadata={vni:#x},reg2={tunnel.id:#x}"

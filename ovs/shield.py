@@ -21,7 +21,12 @@ async def drop_at_ingress(ports: Collection[str]) -> None:
         devices = ", ".join(f'"{name}"' for name in names[start : start + DEVICES_PER_CHAIN])
         hook = f"type filter hook ingress devices = {{ {devices} }} priority -500"
         chains.append(f"add chain {TABLE} tenants{start} {{ {hook}; policy drop; }}")
-    script = [f"add table {TABLE}", f"delete table {TABLE}", *([f"add table {TABLE}"] if chains else []), *chains]
+    script = [
+        f"add table {TABLE}",
+        f"delete table {TABLE}",
+        *([f"add table {TABLE}"] if chains else []),
+        *chains,
+    ]
     await run_tool("nft", "-f", "-", stdin="\n".join(script) + "\n")
 
 

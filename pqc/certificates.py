@@ -58,7 +58,9 @@ class Authority:
 
     def new_intermediate(self, deployment: str, server: str) -> "Authority":
         key, name = MLDSA87PrivateKey.generate(), _name(deployment, server, "issuer")
-        builder = _builder(name, self.certificate.subject, key.public_key(), AUTHORITY_LIFETIME, path_length=0)
+        builder = _builder(
+            name, self.certificate.subject, key.public_key(), AUTHORITY_LIFETIME, path_length=0
+        )
         return Authority(key, self._sign(builder))
 
     def issue(

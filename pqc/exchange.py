@@ -78,6 +78,7 @@ class Tunnel:
     receiving: dict[int, float] = field(default_factory=dict)  # SPI: when to remove it
     # What the keys in use came from. None for keys that we did not make, or that the peer has lost.
     agreed: Terms | None = None
+    last_terms: Terms | None = None
     keyed_at: float = -inf
     jitter: float = 1.0
     demand_heard: int = 0
@@ -95,6 +96,11 @@ class Tunnel:
     @property
     def needs_keys(self) -> bool:
         return self.agreed != self.policy.terms or self.demand > self.demand_met
+
+    @property
+    def peer_sending(self) -> int | None:
+        """The oldest inbound SA that the peer has not given up."""
+        return next((spi for spi, until in self.receiving.items() if until == inf), None)
 
     def holding(self) -> Holding:
         return Holding(epoch=self.epoch, sending=self.sending, receiving=tuple(self.receiving))
@@ -118,7 +124,9 @@ class Keying:
         """When to call `handle_time`."""
         return -inf if self._queued and self._has_room else self._alarms[0][0] if self._alarms else inf
 
-    def handle_intent(self, policies: Mapping[str, Policy], found: Mapping[str, Holding], revision: int) -> None:
+    def handle_intent(
+        self, policies: Mapping[str, Policy], found: Mapping[str, Holding], revision: int
+    ) -> None:
         """`found` is what the backend already holds for tunnels that are new to us. We rekey those."""
         self._revision = revision
         for slice_id in self.tunnels.keys() - policies.keys():
@@ -216,7 +224,9 @@ class Keying:
                 if exchange is None:  # else the request crossed our offer, which answers it
                     tunnel.agreed, tunnel.retry_at = None, -inf
             case Reject() if message.offer is None or (exchange and message.offer == exchange.offer.spi):
-                reason = f"{self._peer}, at revision {message.revision}, refused: {printable(message.reason, 300)}"
+                reason = (
+                    f"{self._peer}, at revision {message.revision}, refused: {printable(message.reason, 300)}"
+                )
                 self._fail(message.slice, reason, now)
             case Accept() if exchange and message.offer == exchange.offer.spi and exchange.secret:
                 return self._on_accept(message, tunnel, exchange, exchange.secret, now)
@@ -293,7 +303,12 @@ class Keying:
             raise ProtocolError("the peer turned the epoch back")
         keys = self._derive(secret.finish(Shares(accept.ciphertext, accept.ecdh_key)), exchange.offer, accept)
         _check_tag(accept.tag, keys.responder)
-        exchange.secret, exchange.keys, exchange.peer_spi, exchange.epoch = None, keys, accept.spi, accept.epoch
+        exchange.secret, exchange.keys, exchange.peer_spi, exchange.epoch = (
+            None,
+            keys,
+            accept.spi,
+            accept.epoch,
+        )
         self._peer_sends_under(tunnel, accept.sending, now)
         tunnel.receiving[exchange.own_spi] = inf
         return [
@@ -316,7 +331,8 @@ class Keying:
         offer = exchange.offer
         self._peer_sends_under(tunnel, exchange.own_spi, now)
         self._abandon(offer.slice)
-        tunnel.agreed, tunnel.keyed_at, tunnel.demand_met = offer.terms, now, offer.demand
+        tunnel.agreed = tunnel.last_terms = offer.terms
+        tunnel.keyed_at, tunnel.demand_met = now, offer.demand
         tunnel.problem, tunnel.retry_at, tunnel.retry_delay = "", -inf, FIRST_RETRY
         tunnel.jitter = self._jitter.uniform(EARLIEST_REKEY, 1)
         return Completed(offer.slice, now - exchange.started)
@@ -380,7 +396,9 @@ class Keying:
         return tunnel.retry_at
 
     def _reject(self, slice_id: str, offer: int | None, reason: str) -> Send:
-        return Send(slice_id, Reject(slice=slice_id, offer=offer, reason=reason[:1000], revision=self._revision))
+        return Send(
+            slice_id, Reject(slice=slice_id, offer=offer, reason=reason[:1000], revision=self._revision)
+        )
 
 
 def _new_spi() -> int:

@@ -44,7 +44,9 @@ class Peer:
 class Channel:
     """Made by `Endpoint`. `peer` is None only where `accept` was told to allow that."""
 
-    def __init__(self, context: SSL.Context, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(
+        self, context: SSL.Context, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         self._tls = SSL.Connection(context, None)
         self._reader, self._writer = reader, writer
         self._plain = bytearray()
@@ -115,7 +117,9 @@ class Channel:
         except SSL.ZeroReturnError:
             raise ChannelError("the peer closed the connection") from None
         except SSL.Error as error:
-            reasons = [entry[-1] for entry in error.args[0]] if error.args and type(error.args[0]) is list else []
+            reasons = (
+                [entry[-1] for entry in error.args[0]] if error.args and type(error.args[0]) is list else []
+            )
             raise ChannelError(self._tls.get_app_data() or f"TLS failed: {', '.join(reasons)}") from None
         finally:
             with contextlib.suppress(SSL.WantReadError):
@@ -144,7 +148,11 @@ class Endpoint:
             return await self._secure(Channel(self._context, *streams), True, role, False)
 
     async def accept(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, role: Role, or_anonymous: bool = False
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        role: Role,
+        or_anonymous: bool = False,
     ) -> Channel:
         async with asyncio.timeout(HANDSHAKE_TIMEOUT):
             return await self._secure(Channel(self._context, reader, writer), False, role, or_anonymous)
@@ -201,5 +209,7 @@ def _context() -> SSL.Context:
 
 def _note_verify_error(tls: SSL.Connection, _: crypto.X509, error: int, _depth: int, ok: int) -> bool:
     if not ok:
-        tls.set_app_data(f"the peer's certificate {_VERIFY_ERRORS.get(error, f'is not valid (X.509 {error})')}")
+        tls.set_app_data(
+            f"the peer's certificate {_VERIFY_ERRORS.get(error, f'is not valid (X.509 {error})')}"
+        )
     return bool(ok)

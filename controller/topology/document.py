@@ -20,7 +20,10 @@ MOST_VALUES = 1_500_000  # twice what the most slices need, and bounds the memor
 # The pure-Python parser is 25 times slower, so it gets only files that it can refuse quickly.
 LARGEST_FOR_SECOND_OPINION = 256 << 10
 _NULLS = {"", "~", "null", "Null", "NULL"}
-_PLAIN_TAGS = {"!", *(f"tag:yaml.org,2002:{name}" for name in "str int float bool null map seq merge".split())}
+_PLAIN_TAGS = {
+    "!",
+    *(f"tag:yaml.org,2002:{name}" for name in ["str", "int", "float", "bool", "null", "map", "seq", "merge"]),
+}
 _ENCODINGS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -56,7 +59,14 @@ class Document:
         return line
 
 
-def parse(raw: bytes) -> Document:
+def parse(raw: bytes, source: str = "") -> Document:
+    try:
+        return _parse(raw)
+    except BadInput as error:
+        raise BadInput(error.problems, source) from None
+
+
+def _parse(raw: bytes) -> Document:
     if len(raw) > LARGEST:
         _refuse(f"larger than the limit of {LARGEST >> 20} MiB; split it")
     text = _as_yaml(_decode(raw))
@@ -151,7 +161,9 @@ class _Builder:
         if len(path) > DEEPEST:
             _refuse(f"nested more than {DEEPEST} deep", line)
         if event.tag and event.tag not in _PLAIN_TAGS:
-            self._problems.append(Problem(path, f"the tag {printable(event.tag)} means nothing here; remove it", line))
+            self._problems.append(
+                Problem(path, f"the tag {printable(event.tag)} means nothing here; remove it", line)
+            )
         before = self._bytes, self._values
         self._count(len(event.value) + 2 if kind == "Scalar" else 2, 1, line)
         if kind == "MappingStart":
@@ -171,7 +183,10 @@ class _Builder:
     def _count(self, size: int, values: int, line: int) -> None:
         self._bytes, self._values = self._bytes + size, self._values + values
         if self._bytes > LARGEST or self._values > MOST_VALUES:
-            _refuse(f"over the limit of {LARGEST >> 20} MiB or {MOST_VALUES:,} values, with aliases expanded", line)
+            _refuse(
+                f"over the limit of {LARGEST >> 20} MiB or {MOST_VALUES:,} values, with aliases expanded",
+                line,
+            )
 
     def _sequence(self, path: Path) -> Sequence:
         sequence = Sequence()

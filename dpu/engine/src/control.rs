@@ -10,11 +10,13 @@ use std::thread;
 
 use serde::Deserialize;
 use serde_json::{json, Value};
+use socket2::Socket;
 use zeroize::{Zeroize, Zeroizing};
 
 use crate::esp::{Inbound, Key, Outbound, Sa, LAST_SEQUENCE};
 use crate::sys;
 use crate::table::{Settings, Table, Tunnel};
+use crate::wire;
 use crate::worker::{Attachment, Workers};
 
 const PROTOCOL: u32 = 1;
@@ -32,6 +34,8 @@ enum Request<'a> {
     SetOutbound(#[serde(borrow)] NewSa<'a>),
     RemoveInbound { spi: u32 },
     RemoveTunnel { tag: u16 },
+    Hold { esp_port: u16 },
+    Reset {},
     Dump {},
 }
 
@@ -57,9 +61,19 @@ impl NewSa<'_> {
     }
 }
 
+enum Job {
+    Idle,
+    Forwarding(Workers),
+    /// For the kernel backend, which needs these sockets to outlive the controller.
+    Holding {
+        port: u16,
+        _sockets: Vec<Socket>,
+    },
+}
+
 struct Engine {
     table: Arc<RwLock<Table>>,
-    workers: Mutex<Option<Workers>>,
+    job: Mutex<Job>,
     worker_count: usize,
 }
 
@@ -88,6 +102,13 @@ impl Engine {
             }
             Request::RemoveInbound { spi } => table().remove_inbound(spi),
             Request::RemoveTunnel { tag } => table().remove_tunnel(tag),
+            Request::Hold { esp_port } => {
+                self.hold(esp_port).map_err(|error| format!("cannot hold UDP port {esp_port}: {error}"))?
+            }
+            Request::Reset {} => {
+                *self.job.lock().unwrap_or_else(PoisonError::into_inner) = Job::Idle;
+                *table() = Table::default();
+            }
         }
         Ok(json!({}))
     }
@@ -95,10 +116,19 @@ impl Engine {
     /// Changes nothing unless the ports have changed or the trunk was made anew.
     fn attach(&self, trunk: &str, esp_port: u16, vxlan_port: u16) -> io::Result<()> {
         let attachment = Attachment { trunk: sys::interface_index(trunk)?, esp_port, vxlan_port };
-        let mut workers = self.workers.lock().unwrap_or_else(PoisonError::into_inner);
-        if workers.as_ref().map(|workers| workers.attachment) != Some(attachment) {
-            *workers = None;
-            *workers = Some(Workers::start(&self.table, attachment, self.worker_count)?);
+        let mut job = self.job.lock().unwrap_or_else(PoisonError::into_inner);
+        if !matches!(&*job, Job::Forwarding(workers) if workers.attachment == attachment) {
+            *job = Job::Idle;
+            *job = Job::Forwarding(Workers::start(&self.table, attachment, self.worker_count)?);
+        }
+        Ok(())
+    }
+
+    fn hold(&self, esp_port: u16) -> io::Result<()> {
+        let mut job = self.job.lock().unwrap_or_else(PoisonError::into_inner);
+        if !matches!(*job, Job::Holding { port, .. } if port == esp_port) {
+            *job = Job::Idle;
+            *job = Job::Holding { port: esp_port, _sockets: wire::give_port_to_kernel(esp_port)? };
         }
         Ok(())
     }
@@ -169,7 +199,7 @@ fn listen(path: &Path) -> io::Result<UnixListener> {
 /// Returns only if the socket cannot be made.
 pub fn serve(path: &Path, worker_count: usize) -> io::Result<()> {
     let listener = listen(path)?;
-    let engine = Engine { table: Arc::default(), workers: Mutex::default(), worker_count };
+    let engine = Engine { table: Arc::default(), job: Mutex::new(Job::Idle), worker_count };
     thread::scope(|scope| {
         for stream in listener.incoming().flatten() {
             // A controller that goes away, or one that we have no thread for, must not stop the forwarding.

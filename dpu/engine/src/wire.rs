@@ -65,14 +65,9 @@ impl Wire {
                 share.filter(&socket, if is_v6 { LOAD_SPI } else { LOAD_SPI_BEHIND_IPV4 })?
             }
             Encapsulation::Udp => {
-                let any: IpAddr =
-                    if is_v6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
-                if is_v6 {
-                    socket.set_only_v6(true)?;
-                }
                 sys::set_option(&socket, SOL_UDP, libc::UDP_GRO, 1)?;
                 socket.set_reuse_port(true)?;
-                socket.bind(&SocketAddr::new(any, port).into())?;
+                bind_any(&socket, is_v6, port)?;
                 share.steer_group(&socket, LOAD_SPI)?;
             }
         }
@@ -143,4 +138,28 @@ impl Wire {
         }
         Ok(())
     }
+}
+
+fn bind_any(socket: &Socket, is_v6: bool, port: u16) -> io::Result<()> {
+    let any: IpAddr = if is_v6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+    if is_v6 {
+        socket.set_only_v6(true)?;
+    }
+    socket.bind(&SocketAddr::new(any, port).into())
+}
+
+/// While these sockets are open, ESP that arrives in UDP on the port goes to the kernel's own SAs.
+pub fn give_port_to_kernel(port: u16) -> io::Result<Vec<Socket>> {
+    const ESP_IN_UDP: i32 = 2;
+    let mut sockets = Vec::new();
+    for (is_v6, domain) in [(false, Domain::IPV4), (true, Domain::IPV6)] {
+        let socket = match Socket::new(domain, Type::DGRAM, None) {
+            Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => continue,
+            other => other?,
+        };
+        bind_any(&socket, is_v6, port)?;
+        sys::set_option(&socket, SOL_UDP, libc::UDP_ENCAP, ESP_IN_UDP)?;
+        sockets.push(socket);
+    }
+    Ok(sockets)
 }

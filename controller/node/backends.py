@@ -1,0 +1,53 @@
+"""Chooses and makes a node's ESP backend."""
+
+import contextlib
+
+from pqslice.common.errors import PqsliceError
+from pqslice.controller.protocol import BackendKind
+from pqslice.controller.settings import Settings
+from pqslice.controller.topology.model import Node, Ports
+from pqslice.dpu.backend import Backend, BackendError, Site
+from pqslice.dpu.engine_client import EngineBackend
+from pqslice.dpu.kernel.backend import KernelBackend
+from pqslice.dpu.kernel.support import kernel_problem
+from pqslice.dpu.selftest_record import card_drops_plaintext
+from pqslice.ovs.bridge import Datapath
+
+DATAPATHS: dict[BackendKind | None, Datapath] = {"kernel": "system", "engine": "netdev"}
+
+
+async def choose(node: Node) -> BackendKind:
+    if node.backend == "engine":
+        return "engine"
+    problem = await kernel_problem()
+    if problem and (node.backend == "kernel" or node.offload in ("packet", "crypto")):
+        raise PqsliceError(
+            f"the kernel backend cannot run: {problem}; load the module, or use `backend: engine`"
+        )
+    return "engine" if problem else "kernel"
+
+
+async def site_of(node: Node, uplink: str, ports: Ports, settings: Settings) -> Site:
+    return Site(
+        address=node.address,
+        uplink=uplink,
+        pool=node.tunnel_pool,
+        offload=node.offload,
+        underlay_filtered=node.underlay_filtered,
+        card_drops_plaintext=await card_drops_plaintext(settings.node_dir, uplink),
+        esp_port=ports.esp,
+        vxlan_port=ports.vxlan,
+        run_dir=settings.run_dir,
+    )
+
+
+def make(kind: BackendKind | None, site: Site) -> Backend:
+    return KernelBackend(site) if kind == "kernel" else EngineBackend(site)
+
+
+async def clear(kind: BackendKind | None, site: Site) -> None:
+    """Takes the keys out of a backend that the node no longer uses. One that is gone has none."""
+    backend = make(kind, site)
+    with contextlib.suppress(BackendError):
+        await backend.abandon()
+    await backend.close()

@@ -1,0 +1,42 @@
+"""Enforces guaranteed bandwidth on a node's uplink, or says why it is only booked."""
+
+import time
+
+from pqslice.common.errors import PqsliceError
+from pqslice.controller.node.disk import Memory
+from pqslice.controller.node.placement import Placement
+from pqslice.controller.protocol import Intent
+from pqslice.dpu.port_rates import PortRates
+from pqslice.dpu.shaping import Shaper
+
+RETRY_SECONDS = 10
+
+
+class Guarantees:
+    def __init__(self, uplink: str) -> None:
+        self._shaper, self._port_rates = Shaper(uplink), PortRates(uplink)
+        self._failed: tuple[Intent, float] | None = None
+        self.problem = ""
+        self.queued = False  # whether packets must name their slice's queue
+
+    async def apply(self, intent: Intent, memory: Memory, placement: Placement, offloaded: bool) -> None:
+        if self._failed and self._failed[0] is intent and time.monotonic() < self._failed[1]:
+            return
+        numbers = memory.slices.given
+        rates = {
+            numbers[each]: part.bandwidth.guaranteed or 0
+            for each, part in intent.slices.items()
+            if part.tunnels
+        }
+        self.problem, self.queued, self._failed = "", False, None
+        try:
+            # Offloaded packets never meet a queue of the kernel's.
+            await self._shaper.apply(intent.uplink_capacity, {} if offloaded else rates)
+            if offloaded:
+                ports: dict[int, set[str]] = {number: set() for number, rate in rates.items() if rate}
+                for endpoint, interface in placement.interfaces.items():
+                    ports.get(numbers[endpoint.slice], set()).add(interface)
+                await self._port_rates.apply({n: (rates[n], frozenset(ports[n])) for n in ports})
+            self.queued = any(rates.values()) and not offloaded
+        except PqsliceError as error:
+            self.problem, self._failed = str(error), (intent, time.monotonic() + RETRY_SECONDS)

@@ -1,0 +1,89 @@
+"""Which interface serves each endpoint, and which may not. Pure."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pqslice.controller.protocol import EndpointReport, Intent
+from pqslice.controller.topology.model import Endpoint
+from pqslice.dpu.devlink import DevlinkPort
+from pqslice.dpu.links import Interface, Link
+from pqslice.dpu.representors import VF
+from pqslice.ovs.bridge import BRIDGE, Attached, Port
+
+
+class EndpointId(NamedTuple):
+    slice: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Machine:
+    links: Mapping[str, Link]
+    uplink: Link
+    representors: Mapping[str, Link]
+    ovs_ports: Mapping[str, Attached]
+    functions: Mapping[str, DevlinkPort] = field(default_factory=dict)  # by representor
+
+
+@dataclass
+class Placement:
+    interfaces: dict[EndpointId, str] = field(default_factory=dict)
+    unplaced: dict[EndpointId, EndpointReport] = field(default_factory=dict)
+    ports: dict[str, Port] = field(default_factory=dict)
+    mtus: dict[str, int] = field(default_factory=dict)  # of the ports that we did not make
+    addresses: dict[str, tuple[Interface, ...]] = field(default_factory=dict)  # of those that we did
+
+
+def place(intent: Intent, machine: Machine) -> Placement:
+    placement, asked_as = Placement(), dict[str, str]()
+    for slice_id, part in intent.slices.items():
+        for name, endpoint in part.endpoints.items():
+            found = _interface(endpoint, machine)
+            if isinstance(found, str) and asked_as.setdefault(found, endpoint.port) != endpoint.port:
+                found = _down(
+                    f"{endpoint.port} is the same interface as {asked_as[found]}; call it by one name"
+                )
+            if isinstance(found, EndpointReport):
+                placement.unplaced[EndpointId(slice_id, name)] = found
+                continue
+            placement.interfaces[EndpointId(slice_id, name)] = found
+            if endpoint.type == "internal":
+                placement.ports[found] = Port("internal", mtu=part.mtu, mac=endpoint.mac)
+                placement.addresses[found] = endpoint.ip or ()
+            else:
+                placement.ports[found] = Port()
+                placement.mtus[found] = max(part.mtu, placement.mtus.get(found, 0))
+    return placement
+
+
+def _down(reason: str) -> EndpointReport:
+    return EndpointReport(state="down", reason=reason)
+
+
+def _interface(endpoint: Endpoint, machine: Machine) -> str | EndpointReport:
+    is_vf = endpoint.type == "netdev" and VF.fullmatch(endpoint.port)
+    link = (machine.representors if is_vf else machine.links).get(endpoint.port)
+    name = link.name if link else endpoint.port
+    attached = machine.ovs_ports.get(name)
+    if attached and attached.bridge != BRIDGE:
+        return _down(
+            f"{name} is in the bridge {attached.bridge}; take it out with `ovs-vsctl del-port {name}`"
+        )
+    made_by_us = attached is not None and attached.port.type == "internal"
+    if endpoint.type == "internal":
+        return (
+            _down(f"an interface named {name} exists; choose another name")
+            if link and not made_by_us
+            else name
+        )
+    if link is None or made_by_us:
+        return EndpointReport(state="waiting", reason=f"{endpoint.port} does not exist yet")
+    if link == machine.uplink:
+        return _down(f"{name} is the node's uplink; use a tenant's port")
+    # Taking either of these could cut the node off.
+    if link.addresses and not attached:
+        return _down(f"the node uses {name}, with the address {link.addresses[0].ip}; remove that first")
+    if link.master and not attached and link.master != "ovs-system":
+        return _down(f"{name} belongs to {link.master}; release it with `ip link set {name} nomaster`")
+    return name

@@ -1,0 +1,125 @@
+"""Applies ports, meters and flows to the bridge, in an order that never lets a frame into the wrong slice."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from pathlib import Path
+
+from pqslice.common.errors import PqsliceError
+from pqslice.common.tasks import first_to_end
+from pqslice.controller.node.placement import Placement
+from pqslice.dpu.engine_client import TRUNK
+from pqslice.dpu.links import Link, Links
+from pqslice.ovs import layout, pipeline, shield
+from pqslice.ovs.bridge import BRIDGE, Bridge, Datapath, Port
+from pqslice.ovs.flow_table import FlowTable
+from pqslice.ovs.openflow import OpenFlow
+from pqslice.ovs.tables import Flow
+from pqslice.ovs.trace import appctl
+
+
+class Switch:
+    def __init__(self, bridge: Bridge, openflow: OpenFlow, links: Links, run_dir: Path) -> None:
+        self.bridge, self.openflow, self._links, self.run_dir = bridge, openflow, links, run_dir
+        self.flows = FlowTable(run_dir / f"{BRIDGE}.mgmt")
+        self._shielded: Mapping[str, int] | None = None
+        self._attached_as: dict[str, int] = {}  # each port's interface index when we added it
+        self._meters: dict[int, int] | None = None
+        self._shared_flows = list(pipeline.shared_flows())
+        self._slice_flows: dict[layout.Slice, list[Flow]] = {}
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(
+        cls,
+        run_dir: Path,
+        datapath: Datapath,
+        links: Links,
+        changed: Callable[[], None],
+        on_packet: Callable[[int, bytes], None],
+    ) -> AsyncIterator["Switch"]:
+        async with Bridge.open(run_dir, changed) as bridge:
+            if datapath == "netdev":
+                # Without it, TCP between tenants fails while ping works. It holds for ports made after it.
+                await bridge.set_setting("userspace-tso-enable", "true")
+            await bridge.ensure(datapath)
+            async with OpenFlow.open(run_dir / f"{BRIDGE}.mgmt", on_packet) as openflow:
+                yield cls(bridge, openflow, links, run_dir)
+
+    async def until_lost(self) -> None:
+        await first_to_end(self.bridge.until_lost(), self.openflow.until_lost())
+
+    @property
+    def numbers(self) -> dict[str, int]:
+        return {name: port.number for name, port in self.bridge.own_ports.items() if port.number}
+
+    async def attach(self, placement: Placement, carriers: Mapping[str, Port]) -> dict[str, str]:
+        """Adds ports, which no flow takes from yet. Returns, by port, what went wrong."""
+        links, own = await self._links.all(), self.bridge.own_ports
+        # OVS may keep listening on an interface that is gone, though another has taken its name.
+        replaced = [n for n, index in self._attached_as.items() if n in links and links[n].index != index]
+        await self.bridge.remove_ports(name for name in replaced if name in own)
+        await self.bridge.add_ports(carriers)
+        await self._shield({*placement.mtus, *(name for name, port in own.items() if not port.port.type)})
+        await self.bridge.add_ports(placement.ports)
+        self._attached_as = {name: links[name].index for name in placement.mtus if name in links}
+        links, own, problems = await self._links.all(), self.bridge.own_ports, {}
+        for name in [*carriers, *placement.ports]:
+            try:
+                if name not in own or not own[name].number:
+                    raise PqsliceError(f"Open vSwitch refused {name}: {name in own and own[name].error}")
+                if name in links:
+                    await self._links.set(links[name], up=True, mtu=placement.mtus.get(name))
+                    if name in placement.addresses:
+                        await self._links.place_addresses(links[name], placement.addresses[name])
+            except PqsliceError as error:
+                if name in carriers:
+                    raise
+                problems[name] = str(error)
+        return problems
+
+    async def detach(self, placement: Placement, carriers: Mapping[str, Port], spare: Iterable[Link]) -> None:
+        """Removes the ports that no flow uses now. They and the `spare` ones go down, to keep tenants off the node."""
+        own = self.bridge.own_ports
+        leaving = own.keys() - placement.ports.keys() - carriers.keys()
+        links = await self._links.all()
+        idle = {link.name for link in spare if link.name not in self.bridge.ports and not link.master}
+        for name in idle | {name for name in leaving if not own[name].port.type}:
+            if name in links:
+                await self._links.set(links[name], up=False)
+        await self.bridge.remove_ports(leaving)
+        await self._shield(set(placement.mtus))
+
+    async def _shield(self, ports: set[str]) -> None:
+        links = await self._links.all()
+        present = {name: links[name].index for name in ports | {TRUNK} if name in links}
+        if present != self._shielded:
+            for name in present:
+                shield.silence(name)
+            await shield.drop_at_ingress(present if self.bridge.datapath == "netdev" else ())
+            self._shielded = present
+
+    async def program(self, slices: Iterable[layout.Slice], meters: Mapping[int, int]) -> None:
+        present = await self.openflow.meters() if self._meters is None else self._meters
+        self._meters = None
+        await self.openflow.change_meters(dict(meters.items() - present.items()), present)
+        known = self._slice_flows
+        self._slice_flows = {part: known.get(part) or list(pipeline.slice_flows(part)) for part in slices}
+        await self.flows.set(
+            flow for flows in [self._shared_flows, *self._slice_flows.values()] for flow in flows
+        )
+        await self.openflow.change_meters(dict.fromkeys(present.keys() - meters.keys()), present)
+        self._meters = dict(meters)
+
+    async def empty(self) -> None:
+        """Stops all forwarding, also by flows that the datapath or the hardware has cached."""
+        await self.flows.set([])
+        await self.purge()
+
+    async def purge(self) -> None:
+        await appctl(self.run_dir, "revalidator/purge")
+
+    async def inspect(self) -> Mapping[tuple[int, str], int]:
+        """Reads the bridge back, so that `program` repairs it. Returns drops by VNI and cause."""
+        # Made anew, so that a send flow that has to be put back gets the time that is left now.
+        self._slice_flows, self._meters = {}, None
+        return await self.flows.read_back()

@@ -1,0 +1,57 @@
+"""Asks the kernel what it can do. Asking also loads the modules that it has."""
+
+import contextlib
+from ipaddress import ip_address
+
+from pyroute2.netlink import genlmsg
+from pyroute2.netlink.exceptions import NetlinkError
+from pyroute2.netlink.generic import AsyncGenericNetlinkSocket
+
+from pqslice.dpu.backend import BackendError
+from pqslice.dpu.kernel import plan
+from pqslice.dpu.kernel.objects import State
+from pqslice.dpu.kernel.xfrm import Xfrm
+
+
+async def install_and_check(xfrm: Xfrm, state: State) -> None:
+    """Crypto offload on a device without it succeeds silently, in software, so only a read-back tells."""
+    await xfrm.add_state(state)
+    if state.offload == "none":
+        return
+    found = await xfrm.get_state(state)
+    if not found or (found.offload, found.device, found.direction) != (
+        state.offload,
+        state.device,
+        state.direction,
+    ):
+        await xfrm.delete_state(state)
+        raise BackendError("the device did not take the SA; the kernel kept it in software")
+
+
+async def refusal_of(xfrm: Xfrm, probe: State) -> str | None:
+    try:
+        await install_and_check(xfrm, probe)
+    except BackendError as error:
+        return str(error)
+    await xfrm.delete_state(probe)
+    return None
+
+
+async def esp_problem() -> str | None:
+    with contextlib.closing(Xfrm()) as xfrm:
+        refusal = await refusal_of(xfrm, plan.probe(ip_address("127.0.0.1")))
+    return refusal and f"it has no ESP with AES-GCM ({refusal})"
+
+
+async def datapath_problem() -> str | None:
+    with contextlib.closing(AsyncGenericNetlinkSocket()) as netlink:
+        try:
+            await netlink.bind("ovs_datapath", genlmsg)
+        except NetlinkError:
+            return "it has no openvswitch module"
+    return None
+
+
+async def kernel_problem() -> str | None:
+    """Why this kernel cannot run the kernel backend, if it cannot."""
+    return await esp_problem() or await datapath_problem()

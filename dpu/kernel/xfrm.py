@@ -1,0 +1,115 @@
+"""The kernel's SAD and SPD, over netlink."""
+
+import asyncio
+import errno
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pyroute2.netlink import NETLINK_XFRM, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, nlmsg
+from pyroute2.netlink.exceptions import NetlinkError
+from pyroute2.netlink.nlsocket import AsyncNetlinkSocket
+
+from pqslice.common.errors import cause
+from pqslice.dpu.backend import BackendError
+from pqslice.dpu.kernel import wire
+from pqslice.dpu.kernel.objects import Policy, State
+from pqslice.dpu.kernel.wire import Attribute, Message
+
+Found = TypeVar("Found")
+_ABSENT = (errno.ESRCH, errno.ENOENT)
+
+
+class Refusal(BackendError):
+    def __init__(self, what: str, code: int, text: str = "") -> None:
+        super().__init__(f"the kernel refused {what}: {text or os.strerror(code)}")
+        self.code = code
+
+
+def _framing(size: int) -> Any:
+    """A message whose fixed part is `size` bytes. `wire` knows what the bytes mean."""
+    attributes = tuple((int(each), each.name, "cdata") for each in Attribute)
+    return type(f"xfrm{size}", (nlmsg,), {"fields": (("body", f"{size}s"),), "nla_map": attributes})
+
+
+_FRAMINGS = {size: _framing(size) for size in (0, 24, 64, wire.POLICY.size, wire.STATE.size)}
+
+
+def frame(message: Message) -> Any:
+    framed = _FRAMINGS[len(message.body)]()
+    framed["body"] = message.body
+    framed["attrs"] = [[Attribute(kind).name, value] for kind, value in message.attributes.items()]
+    return framed
+
+
+class Xfrm:
+    def __init__(self) -> None:
+        self._socket: Any = None
+        self._turn = asyncio.Lock()
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+        self._socket = None
+
+    async def add_state(self, state: State) -> None:
+        await self._request(wire.new_state(state), f"the {state.direction}bound SA")
+
+    async def put_policy(self, policy: Policy) -> None:
+        await self._request(wire.put_policy(policy), f"the {policy.direction}bound policy")
+
+    async def delete_state(self, state: State) -> None:
+        await self._request(wire.about_state(wire.DELETE_STATE, state), "to remove an SA", _ABSENT)
+
+    async def delete_policy(self, policy: Policy) -> None:
+        await self._request(wire.about_policy(wire.DELETE_POLICY, policy), "to remove a policy", _ABSENT)
+
+    async def get_state(self, state: State) -> State | None:
+        return next(iter(await self._read(wire.about_state(wire.GET_STATE, state), wire.read_state)), None)
+
+    async def get_policy(self, policy: Policy) -> Policy | None:
+        return next(
+            iter(await self._read(wire.about_policy(wire.GET_POLICY, policy), wire.read_policy)), None
+        )
+
+    async def states(self) -> list[State]:
+        return await self._read(Message(wire.GET_STATE, b"", {}), wire.read_state)
+
+    async def policies(self) -> list[Policy]:
+        return await self._read(Message(wire.GET_POLICY, b"", {}), wire.read_policy)
+
+    async def _read(self, question: Message, parse: Callable[[Message], Found | None]) -> list[Found]:
+        replies = await self._request(
+            question, "to show its SAs and policies", _ABSENT, 0 if question.body else NLM_F_DUMP
+        )
+        return [found for reply in replies if (found := parse(reply))]
+
+    async def _request(
+        self, message: Message, what: str, harmless: tuple[int, ...] = (), flags: int = NLM_F_ACK
+    ) -> list[Message]:
+        async with self._turn:
+            try:
+                replies = await self._open().nlm_request(frame(message), message.kind, NLM_F_REQUEST | flags)
+                return [_unframe(reply) async for reply in replies if "body" in reply]
+            except NetlinkError as error:
+                if error.code in harmless:
+                    return []
+                # Not chained: the error holds our request, and that may hold a key.
+                raise Refusal(what, error.code, error.args[-1]) from None
+            except OSError as error:
+                self.close()
+                raise BackendError(f"cannot use the kernel's IPsec: {cause(error)}") from None
+
+    def _open(self) -> Any:
+        if self._socket is None:
+            self._socket = AsyncNetlinkSocket(family=NETLINK_XFRM, ext_ack=True)
+            self._socket.register_policy(wire.NEW_STATE, _FRAMINGS[wire.STATE.size])
+            self._socket.register_policy(wire.NEW_POLICY, _FRAMINGS[wire.POLICY.size])
+        return self._socket
+
+
+def _unframe(reply: Any) -> Message:
+    attributes = {
+        int(Attribute[name]): bytes(value) for name, value in reply["attrs"] if name in Attribute.__members__
+    }
+    return Message(reply["header"]["type"], bytes(reply["body"]), attributes)
