@@ -11,6 +11,14 @@ class PqsliceError(Exception):
     exit_status = 1
 
 
+class Unavailable(PqsliceError):
+    """It may work later."""
+
+
+class Fatal(PqsliceError):
+    """Trying again cannot help, so a daemon ends."""
+
+
 @dataclass(frozen=True)
 class Problem:
     """One mistake in what a user gave us, and where it is."""
@@ -18,6 +26,7 @@ class Problem:
     path: tuple[str | int, ...]
     message: str
     line: int | None = None
+    discreet: str = ""  # the message for a tenant, where the other one tells of someone else's slices
 
     @property
     def field(self) -> str:
@@ -30,11 +39,8 @@ class Problem:
         return ": ".join(filter(None, [place, self.field, self.message]))
 
 
-@dataclass(frozen=True)
 class Clash(Problem):
     """Sound in itself, but something that it needs is taken."""
-
-    discreet: str = ""  # the message for someone who may not know by whom
 
 
 class BadInput(PqsliceError):
@@ -54,6 +60,14 @@ class Conflict(BadInput):
 
 class NotFound(BadInput):
     """The input names something that does not exist."""
+
+
+class Forbidden(BadInput):
+    """The caller may not do this."""
+
+
+class Stale(BadInput):
+    """The caller's copy is not the current one."""
 
 
 def printable(text: str, limit: int = 80) -> str:

@@ -33,9 +33,7 @@ async def listen(
         except EXPECTED as error:
             if loop.time() >= quiet_until:
                 quiet_until = loop.time() + SECONDS_BETWEEN_COMPLAINTS
-                log.warning(
-                    "connection from %s: %s", (writer.get_extra_info("peername") or "?")[0], cause(error)
-                )
+                log.warning("connection from %s: %s", (writer.get_extra_info("peername") or "?")[0], cause(error))
         except Exception as bug:
             if writer in strangers:  # what a stranger can cause must not stop us
                 log.exception("connection from a stranger")
@@ -59,9 +57,7 @@ async def listen(
     try:
         server = await asyncio.start_server(accept, host, port)
     except OSError as error:
-        raise PqsliceError(
-            f"cannot listen for {whom} on {host or 'any address'} port {port}: {cause(error)}"
-        ) from None
+        raise PqsliceError(f"cannot listen for {whom} on {host or 'any address'} port {port}: {cause(error)}") from None
     try:
         listening()
         await crashed

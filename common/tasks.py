@@ -7,7 +7,7 @@ import random
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NoReturn
 
-from pqslice.common.errors import PqsliceError, cause
+from pqslice.common.errors import Fatal, PqsliceError, cause
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,8 @@ async def keep_trying(
         started = clock()
         try:
             await attempt()
+        except Fatal:
+            raise
         except EXPECTED as error:
             reason = cause(error)
             if reason != last_reason:
@@ -101,7 +103,5 @@ async def run_tool(*command: str, stdin: str = "", timeout: float = 60) -> str:
             process.kill()
             await process.wait()
     if process.returncode:
-        raise PqsliceError(
-            f"{command[0]} failed: {' '.join(complaint.decode(errors='replace').split())[:500]}"
-        )
+        raise PqsliceError(f"{command[0]} failed: {' '.join(complaint.decode(errors='replace').split())[:500]}")
     return output.decode(errors="replace")

@@ -191,9 +191,7 @@ async def receive(channel: Channel, limit: int = LONGEST_MESSAGE) -> Message:
         return _MESSAGE.validate_json(raw)
     except ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"]))
-        raise PqsliceError(
-            f"the other end sent a message that this version cannot read, at {where}"
-        ) from None
+        raise PqsliceError(f"the other end sent a message that this version cannot read, at {where}") from None
 
 
 class JoinToken(Record):

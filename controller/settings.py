@@ -46,9 +46,7 @@ def load(config: Path | None = None, **flags: object) -> Settings:
         given[key] = given.get(key, getattr(Settings, key)).lower()
         if given[key] not in choices:
             raise BadInput(f"{key} is `{printable(given[key])}`, not one of {', '.join(choices)}")
-    paths = {
-        key: Path(value).absolute() for key, value in given.items() if key.endswith(("_dir", "_cert", "_key"))
-    }
+    paths = {key: Path(value).absolute() for key, value in given.items() if key.endswith(("_dir", "_cert", "_key"))}
     return Settings(**given | paths)  # type: ignore[arg-type]
 
 

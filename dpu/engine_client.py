@@ -42,9 +42,7 @@ class EngineControl:
         async with self._turn:
             try:
                 async with asyncio.timeout(REPLY_TIMEOUT):
-                    self._streams = self._streams or await asyncio.open_unix_connection(
-                        self.socket, limit=64 << 20
-                    )
+                    self._streams = self._streams or await asyncio.open_unix_connection(self.socket, limit=64 << 20)
                     reader, writer = self._streams
                     writer.write(json.dumps({request: arguments}).encode() + b"\n")
                     reply = json.loads(await reader.readuntil())
@@ -71,9 +69,7 @@ class EngineBackend:
     async def prepare(self, forwarding: Forwarding) -> Capability:
         site = self._site
         if site.offload in ("packet", "crypto"):
-            raise BackendError(
-                f"`offload: {site.offload}` needs the kernel backend, and this node uses the engine"
-            )
+            raise BackendError(f"`offload: {site.offload}` needs the kernel backend, and this node uses the engine")
         if (protocol := (await self._engine.call("hello"))["protocol"]) != PROTOCOL:
             raise BackendError(f"the engine speaks protocol {protocol}, not {PROTOCOL}; restart it")
         await self._engine.call("attach", trunk=TRUNK, esp_port=site.esp_port, vxlan_port=site.vxlan_port)
@@ -110,9 +106,7 @@ class EngineBackend:
 
     async def read(self) -> BackendState:
         dump = await self._engine.call("dump")
-        return BackendState(
-            {entry["settings"]["tag"]: _tunnel(entry) for entry in dump["tunnels"]}, dump["drops"]
-        )
+        return BackendState({entry["settings"]["tag"]: _tunnel(entry) for entry in dump["tunnels"]}, dump["drops"])
 
     async def abandon(self) -> None:
         await self._engine.call("reset")

@@ -97,9 +97,7 @@ class Links:
     async def _dump(self) -> dict[str, Link]:
         ours, others = defaultdict(set), defaultdict(list)
         async for entry in await self._netlink.addr("dump"):
-            address = ip_interface(
-                f"{entry.get('IFA_LOCAL') or entry.get('IFA_ADDRESS')}/{entry['prefixlen']}"
-            )
+            address = ip_interface(f"{entry.get('IFA_LOCAL') or entry.get('IFA_ADDRESS')}/{entry['prefixlen']}")
             if entry.get("IFA_RT_PRIORITY") == OUR_METRIC:
                 ours[entry["index"]].add(address)
             elif not (address.version == 6 and address.is_link_local):
@@ -131,9 +129,7 @@ class Links:
             with _doing(f"set {link.name} {'up' if up else 'down'}"):
                 await self._netlink.link("set", index=link.index, state="up" if up else "down")
 
-    async def place_addresses(
-        self, link: Link, wanted: Collection[Interface], for_tunnels: bool = False
-    ) -> None:
+    async def place_addresses(self, link: Link, wanted: Collection[Interface], for_tunnels: bool = False) -> None:
         """Tunnel addresses get no route, and are kept from being the source of the node's own traffic."""
         for address in link.our_addresses.difference(wanted):
             with _doing(f"remove {address} from {link.name}"):
@@ -143,9 +139,7 @@ class Links:
             if for_tunnels and address.version == 6:
                 options |= {"preferred_lft": 0, "valid_lft": _FOREVER}
             with _doing(f"add {address} to {link.name}"):
-                await self._netlink.addr(
-                    "replace", **_address(link, address), rt_priority=OUR_METRIC, **options
-                )
+                await self._netlink.addr("replace", **_address(link, address), rt_priority=OUR_METRIC, **options)
 
     async def route_pools(self, pools: Mapping[Network, Address]) -> None:
         """Sends each pool the way that its node's address goes. A node with no way to it is left out."""
@@ -168,9 +162,7 @@ class Links:
             for pool in present.keys() - wanted.keys():
                 await self._netlink.route("del", dst=str(pool), **ours)
             for pool, (link, gateway) in wanted.items() - present.items():
-                await self._netlink.route(
-                    "replace", dst=str(pool), oif=link, gateway=gateway, flags=["onlink"], **ours
-                )
+                await self._netlink.route("replace", dst=str(pool), oif=link, gateway=gateway, flags=["onlink"], **ours)
 
     async def _next_hop(self, address: Address) -> tuple[int, str] | None:
         try:

@@ -32,11 +32,7 @@ class PortRates:
             for each in members
             if members.count(each) > 1 or each not in ports or ports[each].handle not in present
         }
-        parents = {
-            ports[each].handle: f"pqslice{n}"
-            for n, (_, netdevs) in groups.items()
-            for each in netdevs - unfit
-        }
+        parents = {ports[each].handle: f"pqslice{n}" for n, (_, netdevs) in groups.items() for each in netdevs - unfit}
         nodes = {f"{device}/pqslice{number}": rate for number, (rate, _) in groups.items()}
         for node, rate in nodes.items():
             await _rate("set" if node in present else "add", node, "tx_share", f"{rate // 8}bps")

@@ -21,9 +21,7 @@ def priority_of(queue: int) -> int:
     return 0x10001 + queue
 
 
-def commands(
-    uplink: str, capacity: int, rates: Mapping[int, int], before: Mapping[int, int] | None
-) -> list[str]:
+def commands(uplink: str, capacity: int, rates: Mapping[int, int], before: Mapping[int, int] | None) -> list[str]:
     """`rates` and `before` are bit/s by queue. With no `before`, the tree is made anew."""
     ceiling = int(capacity * USABLE)
     burst = max(128 << 10, ceiling // 8000)
@@ -41,9 +39,7 @@ def commands(
         lines.append(add(queue + 1, rate))
         if queue not in (before or {}):
             lines.append(f"qdisc replace dev {uplink} parent 1:{queue + 1:x} bfifo limit {limit}")
-    return lines + [
-        f"class del dev {uplink} classid 1:{queue + 1:x}" for queue in (before or {}).keys() - rates.keys()
-    ]
+    return lines + [f"class del dev {uplink} classid 1:{queue + 1:x}" for queue in (before or {}).keys() - rates.keys()]
 
 
 class Shaper:
@@ -57,9 +53,7 @@ class Shaper:
         if wanted == self._applied:
             return
         previous, self._applied = self._applied, None
-        before = (
-            previous[1] if previous and previous[0] == wanted[0] and previous[0] else await self._read_back()
-        )
+        before = previous[1] if previous and previous[0] == wanted[0] and previous[0] else await self._read_back()
         if wanted[1] and capacity:
             lines = commands(self._uplink, capacity, rates, before)
             if before is not None and (not previous or previous[0] != capacity):
@@ -74,8 +68,6 @@ class Shaper:
     async def _read_back(self) -> dict[int, int] | None:
         """Our queues, with rates that match none, or None if the tree is not ours."""
         qdiscs = json.loads(await run_tool("tc", "-json", "qdisc", "show", "dev", self._uplink))
-        if not any(
-            each["kind"] == "htb" and each["options"]["default"] == hex(OTHER_TRAFFIC) for each in qdiscs
-        ):
+        if not any(each["kind"] == "htb" and each["options"]["default"] == hex(OTHER_TRAFFIC) for each in qdiscs):
             return None
         return {int(each["parent"][2:], 16) - 1: -1 for each in qdiscs if each["kind"] == "bfifo"}

@@ -60,9 +60,7 @@ class Bridge:
     @contextlib.asynccontextmanager
     async def open(cls, run_dir: Path, changed: Callable[[], None]) -> AsyncIterator["Bridge"]:
         if not (run_dir / "db.sock").exists():
-            raise PqsliceError(
-                f"Open vSwitch is not running in {run_dir}; install and start openvswitch-switch"
-            )
+            raise PqsliceError(f"Open vSwitch is not running in {run_dir}; install and start openvswitch-switch")
         async with ovsdb.connect(run_dir / "db.sock", "Open_vSwitch") as connection:
             bridge = cls(connection, changed)
             await connection.monitor(_COLUMNS, bridge._update)
@@ -99,9 +97,7 @@ class Bridge:
         wanted: Row = {"datapath_type": datapath, "fail_mode": "secure", "protocols": ["set", []]}
         if found := self._row:
             if any(found[column] != value for column, value in wanted.items()):
-                await self._apply(
-                    [{"op": "update", "table": "Bridge", "where": _named(BRIDGE), "row": wanted}]
-                )
+                await self._apply([{"op": "update", "table": "Bridge", "where": _named(BRIDGE), "row": wanted}])
             return
         row = wanted | {"name": BRIDGE, "ports": ["named-uuid", "port0"]}
         row["other_config"] = to_map({"disable-in-band": "true"})
@@ -123,16 +119,12 @@ class Bridge:
                     _mutate("Bridge", _named(BRIDGE), ["ports", "insert", ["named-uuid", f"port{index}"]])
                 )
             elif own[name].port != port:
-                operations.append(
-                    {"op": "update", "table": "Interface", "where": _named(name), "row": port.columns()}
-                )
+                operations.append({"op": "update", "table": "Interface", "where": _named(name), "row": port.columns()})
         await self._apply(operations)
 
     async def remove_ports(self, names: Iterable[str]) -> None:
         ports = [self.ports[name] for name in names if name in self.ports]
-        edits = [
-            _mutate("Bridge", _named(port.bridge), ["ports", "delete", ["uuid", port.uuid]]) for port in ports
-        ]
+        edits = [_mutate("Bridge", _named(port.bridge), ["ports", "delete", ["uuid", port.uuid]]) for port in ports]
         await self._apply(edits)
 
     async def _apply(self, operations: list[Row]) -> None:

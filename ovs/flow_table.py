@@ -32,9 +32,7 @@ class FlowTable:
         changes += [f"delete cookie={cookie:#x}/-1" for cookie in installed.keys() - wanted.keys()]
         if changes:
             self._installed = None  # until we know that it worked
-            await run_tool(
-                *self._command, "--bundle", "add-flows", self._target, "-", stdin="\n".join(changes)
-            )
+            await run_tool(*self._command, "--bundle", "add-flows", self._target, "-", stdin="\n".join(changes))
         self._installed = dict(wanted)
 
     async def read_back(self) -> Counter[tuple[int, str]]:

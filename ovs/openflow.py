@@ -37,9 +37,7 @@ class OpenFlow:
         try:
             reader, writer = await asyncio.open_unix_connection(socket)
         except OSError as error:
-            raise PqsliceError(
-                f"ovs-vswitchd does not answer at {socket} ({cause(error)}); start it"
-            ) from None
+            raise PqsliceError(f"ovs-vswitchd does not answer at {socket} ({cause(error)}); start it") from None
         connection = cls(writer, on_packet)
         connection._listening = asyncio.create_task(connection._listen(reader))
         try:
@@ -62,16 +60,12 @@ class OpenFlow:
             messages.OFPActionSetField(reg2=destination),
             messages.NXActionResubmitTable(table_id=int(Table.OUTPUT)),
         ]
-        self._send(
-            messages.OFPPacketOut(_SWITCH, protocol.OFP_NO_BUFFER, protocol.OFPP_CONTROLLER, actions, frame)
-        )
+        self._send(messages.OFPPacketOut(_SWITCH, protocol.OFP_NO_BUFFER, protocol.OFPP_CONTROLLER, actions, frame))
 
     async def meters(self) -> dict[int, int]:
         """In kbit/s, by id."""
         replies = await self._ask(messages.OFPMeterConfigStatsRequest(_SWITCH))
-        return {
-            meter.meter_id: meter.bands[0].rate for reply in replies for meter in reply.body if meter.bands
-        }
+        return {meter.meter_id: meter.bands[0].rate for reply in replies for meter in reply.body if meter.bands}
 
     async def metered_drops(self) -> dict[int, int]:
         replies = await self._ask(messages.OFPMeterStatsRequest(_SWITCH))
@@ -105,9 +99,7 @@ class OpenFlow:
         try:
             for request in [*requests, messages.OFPBarrierRequest(_SWITCH)]:
                 self._send(request, number)
-            await asyncio.wait(
-                [barrier, self._listening], timeout=REPLY_TIMEOUT, return_when=asyncio.FIRST_COMPLETED
-            )
+            await asyncio.wait([barrier, self._listening], timeout=REPLY_TIMEOUT, return_when=asyncio.FIRST_COMPLETED)
         finally:
             del self._replies[number], self._barriers[number]
         if not barrier.done():
@@ -131,6 +123,4 @@ class OpenFlow:
                     packet = ofproto_parser.msg(_SWITCH, version, kind, length, number, raw)
                     self._on_packet(packet.match.get("reg1", 0), bytes(packet.data))
                 elif kind in (protocol.OFPT_MULTIPART_REPLY, protocol.OFPT_ERROR) and number in self._replies:
-                    self._replies[number].append(
-                        ofproto_parser.msg(_SWITCH, version, kind, length, number, raw)
-                    )
+                    self._replies[number].append(ofproto_parser.msg(_SWITCH, version, kind, length, number, raw))

@@ -34,9 +34,7 @@ class Connection:
         self._monitor_id: int | None = None
         self._closed = asyncio.Event()
 
-    async def monitor(
-        self, columns: Mapping[str, Sequence[str]], on_update: Callable[[Update], None]
-    ) -> None:
+    async def monitor(self, columns: Mapping[str, Sequence[str]], on_update: Callable[[Update], None]) -> None:
         """Calls `on_update` with everything before it returns, and later with each change."""
         self._on_update, self._monitor_id = on_update, next(self._ids)
         tables = {table: {"columns": names} for table, names in columns.items()}

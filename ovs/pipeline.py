@@ -49,9 +49,7 @@ def slice_flows(part: Slice) -> Iterator[Flow]:
     )
     yield Flow(Table.LEARN, 100, own, f"{learn},{goto(Table.LOOK_UP)}")
     for mac, place in part.known_macs:
-        yield Flow(
-            Table.LOOK_UP, 100, f"{own},dl_dst={mac}", f"set_field:{place:#x}->reg2,{goto(Table.FORWARD)}"
-        )
+        yield Flow(Table.LOOK_UP, 100, f"{own},dl_dst={mac}", f"set_field:{place:#x}->reg2,{goto(Table.FORWARD)}")
     local, remote = [each.id for each in part.endpoints], [each.id for each in part.tunnels]
     for place in local + remote:
         yield Flow(Table.FORWARD, 100, f"{own},reg2={place:#x}", goto(Table.OUTPUT))

@@ -16,20 +16,14 @@ _ALWAYS_ALLOWED = (
     "arp,arp_spa=0.0.0.0",
     "udp,nw_src=0.0.0.0,tp_src=68,tp_dst=67",
     f"udp6,ipv6_src={LINK_LOCAL},tp_src=546,tp_dst=547",
-    *(
-        f"icmp6,ipv6_src={source},icmp_type={kind}"
-        for source in ("::", LINK_LOCAL)
-        for kind in _DISCOVERY_TYPES
-    ),
+    *(f"icmp6,ipv6_src={source},icmp_type={kind}" for source in ("::", LINK_LOCAL) for kind in _DISCOVERY_TYPES),
 )
 # A second tag is not parsed, and shows as the EtherType.
 _TAGGED = ("vlan_tci=0x1000/0x1000", "dl_type=0x8100", "dl_type=0x88a8")
 
 
 def shared_flows() -> Iterator[Flow]:
-    yield Flow(
-        Table.SOURCE_MAC, 300, "dl_src=01:00:00:00:00:00/01:00:00:00:00:00", "drop", (0, "forged_source")
-    )
+    yield Flow(Table.SOURCE_MAC, 300, "dl_src=01:00:00:00:00:00/01:00:00:00:00:00", "drop", (0, "forged_source"))
     for table in (Table.SOURCE_MAC, Table.CLAIMED_MAC, Table.SOURCE_IP, Table.CLAIMED_IP):
         yield Flow(table, 0, "", goto(Table(table + 1)))
     for match in _ALWAYS_ALLOWED:
@@ -48,9 +42,7 @@ def endpoint_flows(vni: int, endpoint: Endpoint) -> Iterator[Flow]:
 
     if endpoint.macs or endpoint.prefixes:
         # A tag would hide the addresses behind it.
-        yield from (
-            Flow(Table.SOURCE_MAC, 200, f"{source},{tag}", "drop", (vni, "tagged")) for tag in _TAGGED
-        )
+        yield from (Flow(Table.SOURCE_MAC, 200, f"{source},{tag}", "drop", (vni, "tagged")) for tag in _TAGGED)
     if macs := list(endpoint.macs):
         yield from only(Table.SOURCE_MAC, "", "dl_src", macs)
         yield from only(Table.CLAIMED_MAC, "arp", "arp_sha", macs)

@@ -58,14 +58,10 @@ class Authority:
 
     def new_intermediate(self, deployment: str, server: str) -> "Authority":
         key, name = MLDSA87PrivateKey.generate(), _name(deployment, server, "issuer")
-        builder = _builder(
-            name, self.certificate.subject, key.public_key(), AUTHORITY_LIFETIME, path_length=0
-        )
+        builder = _builder(name, self.certificate.subject, key.public_key(), AUTHORITY_LIFETIME, path_length=0)
         return Authority(key, self._sign(builder))
 
-    def issue(
-        self, subject: Subject, key: MLDSA87PublicKey, lifetime: timedelta = LEAF_LIFETIME
-    ) -> x509.Certificate:
+    def issue(self, subject: Subject, key: MLDSA87PublicKey, lifetime: timedelta = LEAF_LIFETIME) -> x509.Certificate:
         name = _name(subject.deployment, subject.name, subject.role)
         uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         return self._sign(

@@ -124,9 +124,7 @@ class Keying:
         """When to call `handle_time`."""
         return -inf if self._queued and self._has_room else self._alarms[0][0] if self._alarms else inf
 
-    def handle_intent(
-        self, policies: Mapping[str, Policy], found: Mapping[str, Holding], revision: int
-    ) -> None:
+    def handle_intent(self, policies: Mapping[str, Policy], found: Mapping[str, Holding], revision: int) -> None:
         """`found` is what the backend already holds for tunnels that are new to us. We rekey those."""
         self._revision = revision
         for slice_id in self.tunnels.keys() - policies.keys():
@@ -224,9 +222,7 @@ class Keying:
                 if exchange is None:  # else the request crossed our offer, which answers it
                     tunnel.agreed, tunnel.retry_at = None, -inf
             case Reject() if message.offer is None or (exchange and message.offer == exchange.offer.spi):
-                reason = (
-                    f"{self._peer}, at revision {message.revision}, refused: {printable(message.reason, 300)}"
-                )
+                reason = f"{self._peer}, at revision {message.revision}, refused: {printable(message.reason, 300)}"
                 self._fail(message.slice, reason, now)
             case Accept() if exchange and message.offer == exchange.offer.spi and exchange.secret:
                 return self._on_accept(message, tunnel, exchange, exchange.secret, now)
@@ -396,9 +392,7 @@ class Keying:
         return tunnel.retry_at
 
     def _reject(self, slice_id: str, offer: int | None, reason: str) -> Send:
-        return Send(
-            slice_id, Reject(slice=slice_id, offer=offer, reason=reason[:1000], revision=self._revision)
-        )
+        return Send(slice_id, Reject(slice=slice_id, offer=offer, reason=reason[:1000], revision=self._revision))
 
 
 def _new_spi() -> int:

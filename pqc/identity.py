@@ -31,7 +31,14 @@ class Identity:
         return cls(file, tuple(chain))
 
     def with_chain(self, chain: list[x509.Certificate]) -> "Identity":
-        return Identity.save(self.file, _read(self.file)[0], chain)
+        key = _read(self.file)[0]
+        if (certificates.public_key(chain[0]), Subject.of(chain[0]), chain[-1]) != (
+            key.public_key(),
+            self.subject,
+            self.root,
+        ):
+            raise BadCertificate("the new certificate is for another key, name or root")
+        return Identity.save(self.file, key, chain)
 
     def as_authority(self) -> Authority:
         return Authority(_read(self.file)[0], self.chain[0])

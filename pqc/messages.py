@@ -36,9 +36,7 @@ class Terms(_Wire):
 
     def difference(self, theirs: "Terms") -> str:
         mine, other = self.model_dump(), theirs.model_dump()
-        return ", ".join(
-            f"{key} {other[key]} where it expects {mine[key]}" for key in mine if mine[key] != other[key]
-        )
+        return ", ".join(f"{key} {other[key]} where it expects {mine[key]}" for key in mine if mine[key] != other[key])
 
 
 class Holding(_Wire):

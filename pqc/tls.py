@@ -44,9 +44,7 @@ class Peer:
 class Channel:
     """Made by `Endpoint`. `peer` is None only where `accept` was told to allow that."""
 
-    def __init__(
-        self, context: SSL.Context, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
+    def __init__(self, context: SSL.Context, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._tls = SSL.Connection(context, None)
         self._reader, self._writer = reader, writer
         self._plain = bytearray()
@@ -117,9 +115,7 @@ class Channel:
         except SSL.ZeroReturnError:
             raise ChannelError("the peer closed the connection") from None
         except SSL.Error as error:
-            reasons = (
-                [entry[-1] for entry in error.args[0]] if error.args and type(error.args[0]) is list else []
-            )
+            reasons = [entry[-1] for entry in error.args[0]] if error.args and type(error.args[0]) is list else []
             raise ChannelError(self._tls.get_app_data() or f"TLS failed: {', '.join(reasons)}") from None
         finally:
             with contextlib.suppress(SSL.WantReadError):
@@ -131,10 +127,14 @@ class Endpoint:
     """Our side of any number of channels. Without an identity it can only call a server, to join."""
 
     def __init__(self, root: x509.Certificate, identity: Identity | None = None) -> None:
-        self._identity = identity
-        self._context = _context()
+        self._root = root
+        self.use(identity)
+
+    def use(self, identity: Identity | None) -> None:
+        """For channels that are made from now on."""
+        self._identity, self._context = identity, _context()
         self._context.set_verify(SSL.VERIFY_PEER, _note_verify_error)
-        cast(crypto.X509Store, self._context.get_cert_store()).add_cert(crypto.X509.from_cryptography(root))
+        cast(crypto.X509Store, self._context.get_cert_store()).add_cert(crypto.X509.from_cryptography(self._root))
         if identity:
             self._context.use_certificate(identity.chain[0])
             self._context.use_privatekey_file(identity.file)
@@ -209,7 +209,5 @@ def _context() -> SSL.Context:
 
 def _note_verify_error(tls: SSL.Connection, _: crypto.X509, error: int, _depth: int, ok: int) -> bool:
     if not ok:
-        tls.set_app_data(
-            f"the peer's certificate {_VERIFY_ERRORS.get(error, f'is not valid (X.509 {error})')}"
-        )
+        tls.set_app_data(f"the peer's certificate {_VERIFY_ERRORS.get(error, f'is not valid (X.509 {error})')}")
     return bool(ok)

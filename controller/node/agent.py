@@ -6,8 +6,9 @@ import logging
 from importlib.metadata import version
 
 from pqslice.common.errors import cause
+from pqslice.common.files import sole_owner
 from pqslice.common.tasks import EXPECTED, Changes, Nudge, first_to_end, keep_trying
-from pqslice.controller.node import backends, reporting, tracing
+from pqslice.controller.node import backends, exporter, reporting, tracing
 from pqslice.controller.node.channels import Channels
 from pqslice.controller.node.data_path import DataPath
 from pqslice.controller.node.disk import Disk, Enrolment, Memory
@@ -16,10 +17,11 @@ from pqslice.controller.node.prober import Prober
 from pqslice.controller.node.server_link import ServerLink
 from pqslice.controller.node.switch import Switch
 from pqslice.controller.node.tunnels import Tunnels
-from pqslice.controller.protocol import Intent, Report, TraceReply, TraceRequest, Trouble
+from pqslice.controller.protocol import Certified, Intent, Report, TraceReply, TraceRequest, Trouble
 from pqslice.controller.settings import Settings
 from pqslice.controller.topology.model import Node
 from pqslice.dpu.links import Links, find_uplink
+from pqslice.pqc import certificates
 from pqslice.pqc.tls import Endpoint
 
 log = logging.getLogger(__name__)
@@ -37,21 +39,29 @@ class Agent:
         self._trouble = Trouble(code="starting", message="the controller is starting")
         self._unsaved: list[Trouble] = []
         self._servers = [
-            ServerLink(server, self._endpoint, self._on_intent, self._on_trace, self.report)
+            ServerLink(server, self._endpoint, self._on_certificate, self._on_intent, self._on_trace, self.report)
             for server in self._disk.load(Enrolment).servers
         ]
 
     async def run(self) -> None:
         log.info("running as %s", self.identity.subject.name)
         data_path = keep_trying("data path", self._run_data_path, self._on_failure)
-        await first_to_end(data_path, *(server.run() for server in self._servers))
+        with sole_owner(self._disk.directory / "run.lock", "a controller"):
+            metrics = [exporter.serve(listen, self._metrics)] if (listen := self._settings.metrics_listen) else []
+            await first_to_end(data_path, *metrics, *(server.run() for server in self._servers))
+
+    def _metrics(self) -> bytes:
+        from pqslice.controller.metrics import Page
+
+        page, name, report = Page(), self.identity.subject.name, self.report()
+        page.add_node(name, report, self.identity.expires)
+        page.add_slices(name, report, {slice_id: part.name for slice_id, part in self.intent.slices.items()})
+        return page.render()
 
     def report(self) -> Report:
         if self._path and self._path.applied.facts:
             findings = reporting.findings(self._path)
-            return Report(
-                version=self._version, **findings | {"warnings": findings["warnings"] + self._unsaved}
-            )
+            return Report(version=self._version, **findings | {"warnings": findings["warnings"] + self._unsaved})
         return Report(version=self._version, trouble=self._trouble, warnings=self._unsaved)
 
     def _report_soon(self) -> None:
@@ -62,6 +72,10 @@ class Agent:
         self._trouble = Trouble(code="data_path", message=reason)
         self._report_soon()
 
+    def _on_certificate(self, renewed: Certified) -> None:
+        self.identity = self.identity.with_chain(certificates.from_pem(renewed.chain.encode()))
+        self._endpoint.use(self.identity)
+
     def _on_intent(self, intent: Intent) -> None:
         if (intent.generation, intent.revision) <= (self.intent.generation, self.intent.revision):
             return
@@ -69,9 +83,7 @@ class Agent:
             self._disk.save(intent)
             self._unsaved = []
         except EXPECTED as error:  # a deletion must take effect even on a full disk
-            self._unsaved = [
-                Trouble(code="intent_unsaved", message=f"cannot save its intent: {cause(error)}")
-            ]
+            self._unsaved = [Trouble(code="intent_unsaved", message=f"cannot save its intent: {cause(error)}")]
         self.intent = intent
         self._intents.announce()
         self._nudge()

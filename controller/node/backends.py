@@ -21,9 +21,7 @@ async def choose(node: Node) -> BackendKind:
         return "engine"
     problem = await kernel_problem()
     if problem and (node.backend == "kernel" or node.offload in ("packet", "crypto")):
-        raise PqsliceError(
-            f"the kernel backend cannot run: {problem}; load the module, or use `backend: engine`"
-        )
+        raise PqsliceError(f"the kernel backend cannot run: {problem}; load the module, or use `backend: engine`")
     return "engine" if problem else "kernel"
 
 

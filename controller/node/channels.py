@@ -56,9 +56,7 @@ class Channels:
 
     async def run(self) -> None:
         try:
-            await first_to_end(
-                listen(self._address, self._port, self._answer, "peers"), self._until_crashed()
-            )
+            await first_to_end(listen(self._address, self._port, self._answer, "peers"), self._until_crashed())
         finally:
             callers = list(self._callers.values())
             self.set_peers({})

@@ -104,12 +104,8 @@ class DataPath:
         # Flows go in only for tunnels that have keys, and come out before their SAs do.
         applied = Applied(intent, facts, machine, placement, port_problems, tunnels)
         await self.switch.program(self._lay_out(applied), wanted.meters(intent, self.memory))
-        self.prober.watch(
-            tunnels[each].tunnel for each, place in applied.tunnel_places.items() if place.may_send
-        )
-        await self.switch.detach(
-            placement, carriers, machine.representors.values() if facts.mode != "host" else ()
-        )
+        self.prober.watch(tunnels[each].tunnel for each, place in applied.tunnel_places.items() if place.may_send)
+        await self.switch.detach(placement, carriers, machine.representors.values() if facts.mode != "host" else ())
         await self._place_addresses(intent, machine)
         if self.capability.offload == "packet" and self.applied.tunnel_places.keys() - tunnels.keys():
             await self.switch.purge()  # the card's copy of a flow outlasts the flow by a moment

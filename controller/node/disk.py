@@ -32,9 +32,7 @@ class Numbers(Record):
         if len(given) == len(names) == len(self.given):
             return self
         in_use, resting, last = set(given.values()), set(self.given.values()), self.last
-        free = sorted(
-            set(available) - in_use, key=lambda number: (number in resting, number <= self.last, number)
-        )
+        free = sorted(set(available) - in_use, key=lambda number: (number in resting, number <= self.last, number))
         for name, last in zip((name for name in names if name not in given), free, strict=False):
             given[name] = last
         return Numbers(given=given, last=last)
@@ -63,9 +61,7 @@ class Disk:
 
     def identity(self) -> Identity:
         if not self.identity_file.exists():
-            raise PqsliceError(
-                f"this node has not joined ({self.directory} has no identity); run `pqslice join`"
-            )
+            raise PqsliceError(f"this node has not joined ({self.directory} has no identity); run `pqslice join`")
         return Identity.load(self.identity_file)
 
     def load(self, kind: type[Saved]) -> Saved:
@@ -75,9 +71,7 @@ class Disk:
         except FileNotFoundError:
             return kind()
         except ValidationError:
-            raise PqsliceError(
-                f"{file} is damaged or from a later version; upgrade, or remove the file"
-            ) from None
+            raise PqsliceError(f"{file} is damaged or from a later version; upgrade, or remove the file") from None
 
     def save(self, record: Record) -> None:
         write_private(self.directory / self._FILES[type(record)], record.model_dump_json().encode())

@@ -23,11 +23,7 @@ class Guarantees:
         if self._failed and self._failed[0] is intent and time.monotonic() < self._failed[1]:
             return
         numbers = memory.slices.given
-        rates = {
-            numbers[each]: part.bandwidth.guaranteed or 0
-            for each, part in intent.slices.items()
-            if part.tunnels
-        }
+        rates = {numbers[each]: part.bandwidth.guaranteed or 0 for each, part in intent.slices.items() if part.tunnels}
         self.problem, self.queued, self._failed = "", False, None
         try:
             # Offloaded packets never meet a queue of the kernel's.

@@ -22,9 +22,7 @@ async def join(disk: Disk, token: JoinToken, replace: bool) -> bool:
         if (root, identity.subject.name) == (token.root, token.name):
             return False
         where = "this" if root == token.root else "another"
-        raise BadInput(
-            f"this node is already {identity.subject.name} in {where} deployment; --replace enrols it anew"
-        )
+        raise BadInput(f"this node is already {identity.subject.name} in {where} deployment; --replace enrols it anew")
     # Kept until the certificate is saved, so that a join that was cut short can be repeated with its spent token.
     draft = disk.directory / "joining.pem"
     if not draft.exists():
@@ -32,9 +30,7 @@ async def join(disk: Disk, token: JoinToken, replace: bool) -> bool:
     key = certificates.key_from_pem(Secret(draft.read_bytes()))
     reply = await _ask(token, Join(token=token.credential, request=certificates.request_for(key)))
     if not isinstance(reply, Certified):
-        raise PqsliceError(
-            f"the server refused: {printable(reply.reason, 300) if isinstance(reply, Refused) else ''}"
-        )
+        raise PqsliceError(f"the server refused: {printable(reply.reason, 300) if isinstance(reply, Refused) else ''}")
     chain = certificates.from_pem(reply.chain.encode())
     if certificates.fingerprint(certificates.public_key(chain[-1])) != token.root:
         raise PqsliceError("the server certified us under another root than the token names")

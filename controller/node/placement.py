@@ -41,9 +41,7 @@ def place(intent: Intent, machine: Machine) -> Placement:
         for name, endpoint in part.endpoints.items():
             found = _interface(endpoint, machine)
             if isinstance(found, str) and asked_as.setdefault(found, endpoint.port) != endpoint.port:
-                found = _down(
-                    f"{endpoint.port} is the same interface as {asked_as[found]}; call it by one name"
-                )
+                found = _down(f"{endpoint.port} is the same interface as {asked_as[found]}; call it by one name")
             if isinstance(found, EndpointReport):
                 placement.unplaced[EndpointId(slice_id, name)] = found
                 continue
@@ -67,16 +65,10 @@ def _interface(endpoint: Endpoint, machine: Machine) -> str | EndpointReport:
     name = link.name if link else endpoint.port
     attached = machine.ovs_ports.get(name)
     if attached and attached.bridge != BRIDGE:
-        return _down(
-            f"{name} is in the bridge {attached.bridge}; take it out with `ovs-vsctl del-port {name}`"
-        )
+        return _down(f"{name} is in the bridge {attached.bridge}; take it out with `ovs-vsctl del-port {name}`")
     made_by_us = attached is not None and attached.port.type == "internal"
     if endpoint.type == "internal":
-        return (
-            _down(f"an interface named {name} exists; choose another name")
-            if link and not made_by_us
-            else name
-        )
+        return _down(f"an interface named {name} exists; choose another name") if link and not made_by_us else name
     if link is None or made_by_us:
         return EndpointReport(state="waiting", reason=f"{endpoint.port} does not exist yet")
     if link == machine.uplink:

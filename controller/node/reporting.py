@@ -26,8 +26,7 @@ def findings(path: DataPath) -> dict[str, Any]:
         slices[slice_id] = SliceReport(
             endpoints={name: _endpoint(path, EndpointId(slice_id, name)) for name in part.endpoints},
             tunnels={
-                each.peer: _tunnel(path, each, applied.tunnels[each], channels.get(each.peer, ""))
-                for each in ids
+                each.peer: _tunnel(path, each, applied.tunnels[each], channels.get(each.peer, "")) for each in ids
             },
             drops=drops[part.vni] | ({} if metered is None else {"over_max": metered}),
         )

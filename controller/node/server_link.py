@@ -8,7 +8,7 @@ from typing import NoReturn
 from pqslice.common.errors import PqsliceError, printable
 from pqslice.common.tasks import Nudge, first_to_end, keep_trying
 from pqslice.controller import protocol
-from pqslice.controller.protocol import Intent, Refused, Report, TraceReply, TraceRequest
+from pqslice.controller.protocol import Certified, Intent, Refused, Report, TraceReply, TraceRequest
 from pqslice.controller.settings import NODE_PORT, host_and_port
 from pqslice.pqc.tls import Channel, Endpoint
 
@@ -21,11 +21,12 @@ class ServerLink:
         self,
         server: str,
         endpoint: Endpoint,
+        on_certificate: Callable[[Certified], None],
         on_intent: Callable[[Intent], None],
         on_trace: Callable[[TraceRequest], Awaitable[TraceReply]],
         report: Callable[[], Report],
     ) -> None:
-        self._server, self._endpoint = server, endpoint
+        self._server, self._endpoint, self._on_certificate = server, endpoint, on_certificate
         self._on_intent, self._on_trace, self._report = on_intent, on_trace, report
         self.report_soon = Nudge()
 
@@ -42,6 +43,9 @@ class ServerLink:
             match message := await protocol.receive(channel):
                 case Intent():
                     self._on_intent(message)
+                case Certified():
+                    self._on_certificate(message)
+                    raise PqsliceError("calling again with a renewed certificate")
                 case TraceRequest():
                     protocol.send(channel, await self._on_trace(message))
                 case Refused():

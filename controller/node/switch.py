@@ -104,9 +104,7 @@ class Switch:
         await self.openflow.change_meters(dict(meters.items() - present.items()), present)
         known = self._slice_flows
         self._slice_flows = {part: known.get(part) or list(pipeline.slice_flows(part)) for part in slices}
-        await self.flows.set(
-            flow for flows in [self._shared_flows, *self._slice_flows.values()] for flow in flows
-        )
+        await self.flows.set(flow for flows in [self._shared_flows, *self._slice_flows.values()] for flow in flows)
         await self.openflow.change_meters(dict.fromkeys(present.keys() - meters.keys()), present)
         self._meters = dict(meters)
 

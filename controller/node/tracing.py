@@ -27,17 +27,13 @@ async def trace(path: DataPath, request: TraceRequest) -> TraceReply:
         return TraceReply(id=request.id, dropped=missing)
     vni = applied.intent.slices[request.slice].vni
     try:
-        found = await ovs_trace.follow(
-            path.switch.run_dir, vni, entry, _ping(request.source, request.destination)
-        )
+        found = await ovs_trace.follow(path.switch.run_dir, vni, entry, _ping(request.source, request.destination))
     except PqsliceError as error:
         return TraceReply(id=request.id, dropped=f"it cannot be traced: {error}")
     endpoints = [each.name for each, place in applied.endpoint_places.items() if place.id in found.places]
     peers = [each.peer for each, place in applied.tunnel_places.items() if place.id in found.places]
     causes = [_CAUSES[cause] for cause in path.switch.flows.drop_causes(found.cookies) if cause in _CAUSES]
-    return TraceReply(
-        id=request.id, endpoints=endpoints, peers=peers, dropped="".join(causes[:1]), detail=found.text
-    )
+    return TraceReply(id=request.id, endpoints=endpoints, peers=peers, dropped="".join(causes[:1]), detail=found.text)
 
 
 def _ping(source: Endpoint, destination: Endpoint) -> str:
@@ -45,9 +41,7 @@ def _ping(source: Endpoint, destination: Endpoint) -> str:
     macs = f"dl_src={source.mac or '02:00:00:00:00:fe'},dl_dst={destination.mac or '02:00:00:00:00:ff'}"
     pairs = [(one.ip, other.ip) for one in source.ip or () for other in destination.ip or ()]
     own = source.ip[0].ip if source.ip else "192.0.2.1"
-    sender, receiver = next(
-        ((one, other) for one, other in pairs if one.version == other.version), (own, own)
-    )
+    sender, receiver = next(((one, other) for one, other in pairs if one.version == other.version), (own, own))
     if ":" in str(sender):
         return f"{macs},icmp6,ipv6_src={sender},ipv6_dst={receiver},icmp_type=128,nw_ttl=64"
     return f"{macs},icmp,nw_src={sender},nw_dst={receiver},icmp_type=8,nw_ttl=64"

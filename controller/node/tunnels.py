@@ -161,9 +161,7 @@ class Tunnels:
 
     async def _read(self) -> None:
         self.state, now = await self._backend.read(), time.monotonic()
-        self._installed = {
-            tag: tunnel for tag, tunnel in self._installed.items() if tag in self.state.tunnels
-        }
+        self._installed = {tag: tunnel for tag, tunnel in self._installed.items() if tag in self.state.tunnels}
         sas = {tag: found.outbound for tag, found in self.state.tunnels.items() if found.outbound}
         known, self._known = self._outbound, True
         self._outbound = {
@@ -226,6 +224,4 @@ def _about(tunnel_id: TunnelId, wanted: WantedTunnel) -> dict[str, object]:
 def _holding(state: TunnelState | None, last_epoch: int = 0) -> Holding:
     outbound, inbound = (state.outbound, state.inbound) if state else (None, ())
     epoch = max(last_epoch, outbound.epoch if outbound else 0)
-    return Holding(
-        epoch=epoch, sending=outbound.spi if outbound else None, receiving=tuple(sa.spi for sa in inbound)
-    )
+    return Holding(epoch=epoch, sending=outbound.spi if outbound else None, receiving=tuple(sa.spi for sa in inbound))

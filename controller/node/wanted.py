@@ -55,9 +55,7 @@ def _routes(intent: Intent) -> Iterator[tuple[str, TunnelId, SliceIntent, Route]
 
 def remember(intent: Intent, memory: Memory) -> Memory:
     tags = memory.tags.assign(dict.fromkeys(name for name, *_ in _routes(intent)), TAGS)
-    return memory.model_copy(
-        update={"tags": tags, "slices": memory.slices.assign(intent.slices, SLICE_NUMBERS)}
-    )
+    return memory.model_copy(update={"tags": tags, "slices": memory.slices.assign(intent.slices, SLICE_NUMBERS)})
 
 
 def tunnels(name: str, intent: Intent, memory: Memory, queued: bool) -> dict[TunnelId, WantedTunnel]:
@@ -110,9 +108,7 @@ def endpoint_layout(endpoint: Endpoint, port: int) -> layout.Endpoint:
     return layout.Endpoint(port, endpoint.vlan, macs, prefixes)
 
 
-def tunnel_layout(
-    wanted: WantedTunnel, keyed: Keyed, memory: Memory, ports: Mapping[str, int]
-) -> layout.Tunnel:
+def tunnel_layout(wanted: WantedTunnel, keyed: Keyed, memory: Memory, ports: Mapping[str, int]) -> layout.Tunnel:
     tunnel = wanted.tunnel
     carrier: layout.Trunk | layout.Vxlan
     if memory.backend == "engine":
@@ -146,6 +142,4 @@ def slice_layout(
 def meters(intent: Intent, memory: Memory) -> dict[int, int]:
     """In kbit/s, by id."""
     limits = {slice_id: part.bandwidth.max for slice_id, part in intent.slices.items()}
-    return {
-        memory.slices.given[each]: min(limit // 1000, 0xFFFFFFFF) for each, limit in limits.items() if limit
-    }
+    return {memory.slices.given[each]: min(limit // 1000, 0xFFFFFFFF) for each, limit in limits.items() if limit}

@@ -43,17 +43,13 @@ def admit(topology: Topology, uplink_mtus: Mapping[str, Mapping[str, int]] = {})
     """
     underlay, booked = Underlay(topology), Counter[Hop]()
     for name, entry in topology.slices.items():
-        if apart := underlay.links and next(
-            (pair for pair in entry.tunnels() if not underlay.reaches(*pair)), None
-        ):
+        if apart := underlay.links and next((pair for pair in entry.tunnels() if not underlay.reaches(*pair)), None):
             no_path = f"no path joins {apart[0]} and {apart[1]}; add links (only switches forward)"
             yield Problem(("slices", name, "endpoints"), no_path)
             continue
         fits = entry.mtu and fit(entry, topology, underlay, uplink_mtus.get(name, {}))
         if entry.mtu and fits and entry.mtu > fits.mtu:
-            too_large = (
-                f"{entry.mtu} does not fit: {fits.bottleneck}, which leaves {fits.mtu}; lower or remove it"
-            )
+            too_large = f"{entry.mtu} does not fit: {fits.bottleneck}, which leaves {fits.mtu}; lower or remove it"
             yield Problem(("slices", name, "mtu"), too_large)
         wanted = booking(entry, underlay)
         for hop, rate in sorted(wanted.items()):
@@ -61,9 +57,7 @@ def admit(topology: Topology, uplink_mtus: Mapping[str, Mapping[str, int]] = {})
             if capacity and booked[hop] + rate > capacity:
                 left = f"{format_rate(capacity - booked[hop])} of {format_rate(capacity)} left"
                 needs = f"needs {format_rate(rate)} on the link from {hop[0]} to {hop[1]}, which has {left}"
-                yield Clash(
-                    ("slices", name, "bandwidth", "guaranteed"), f"{needs}; lower it, or add capacity"
-                )
+                yield Clash(("slices", name, "bandwidth", "guaranteed"), f"{needs}; lower it, or add capacity")
                 break
         else:
             booked += wanted

@@ -58,9 +58,7 @@ def _nodes(topology: Topology) -> Iterator[Problem]:
                 yield Clash(("nodes", name, key), f"{address} is also {owner}'s; give each node its own")
                 break
         if node.tunnel_pool and node.tunnel_pool.version != node.address.version:
-            yield Problem(
-                ("nodes", name, "tunnel_pool"), f"must be IPv{node.address.version}, like `address`"
-            )
+            yield Problem(("nodes", name, "tunnel_pool"), f"must be IPv{node.address.version}, like `address`")
         if node.offload == "packet" and not node.tunnel_pool:
             yield Problem(("nodes", name, "offload"), "packet offload needs a `tunnel_pool`; add one")
         if node.backend == "engine" and node.offload in ("packet", "crypto"):
@@ -87,9 +85,7 @@ def _links(topology: Topology, nodes: set[str]) -> Iterator[Problem]:
     for index, link in enumerate(topology.links):
         path, ends = ("links", index, "between"), frozenset(link.between)
         for end in sorted(ends - known):
-            yield Problem(
-                path, f"there is no node or switch `{end}`{suggestion(end, known) or '; declare it'}"
-            )
+            yield Problem(path, f"there is no node or switch `{end}`{suggestion(end, known) or '; declare it'}")
         if len(ends) == 1:
             yield Problem(path, "a link needs two different ends")
         elif ends in seen:
@@ -117,9 +113,7 @@ def _slice(path: Path, entry: Slice, topology: Topology, known: set[str]) -> Ite
         yield Problem((*path, "hub"), _no_such_node(entry.hub, known))
     elif entry.hub and entry.endpoints and entry.hub not in entry.members:
         yield Problem((*path, "endpoints"), f"the hub, {entry.hub}, has no endpoint; give it one")
-    families = {
-        topology.nodes[node].address.version: node for node in entry.members if node in topology.nodes
-    }
+    families = {topology.nodes[node].address.version: node for node in entry.members if node in topology.nodes}
     if len(families) > 1:
         mixed = f"{families[4]} has an IPv4 address and {families[6]} an IPv6 one; a slice's nodes need one family"
         yield Problem((*path, "endpoints"), mixed)
@@ -129,15 +123,11 @@ def _slice(path: Path, entry: Slice, topology: Topology, known: set[str]) -> Ite
         if endpoint.node not in known:
             yield Problem((*at, "node"), _no_such_node(endpoint.node, known))
         elif (node := topology.nodes.get(endpoint.node)) and endpoint.port == node.uplink:
-            yield Problem(
-                (*at, "port"), f"{endpoint.port} is the uplink of {endpoint.node}; use a tenant's port"
-            )
+            yield Problem((*at, "port"), f"{endpoint.port} is the uplink of {endpoint.node}; use a tenant's port")
         yield from _endpoint(at, endpoint, entry.mtu)
         for key, value in [("mac", endpoint.mac), *(("ip", each.ip) for each in endpoint.ip or ())]:
             if value and (owner := owners.setdefault(value, name)) != name:
-                yield Problem(
-                    (*at, key), f"{value} is also {owner}'s; put an address that they share in `allow`"
-                )
+                yield Problem((*at, key), f"{value} is also {owner}'s; put an address that they share in `allow`")
 
 
 def _endpoint(path: Path, endpoint: Endpoint, mtu: int | None) -> Iterator[Problem]:
@@ -152,9 +142,7 @@ def _endpoint(path: Path, endpoint: Endpoint, mtu: int | None) -> Iterator[Probl
     for source in endpoint.allow or ():
         if endpoint.port_security and not (endpoint.mac if isinstance(source, str) else endpoint.ip):
             key = "mac" if isinstance(source, str) else "ip"
-            yield Problem(
-                (*path, "allow"), f"{source} adds to `{key}`, but there is none, so any passes; add `{key}`"
-            )
+            yield Problem((*path, "allow"), f"{source} adds to `{key}`, but there is none, so any passes; add `{key}`")
             break
 
 
@@ -186,9 +174,7 @@ def _room(topology: Topology) -> Iterator[Problem]:
             tunnels[member] += 1 if entry.connectivity == "hub" and member != entry.hub else len(members) - 1
             addresses[member] += 1
             if before <= MOST_TUNNELS < tunnels[member]:
-                yield Clash(
-                    ("slices", name), f"takes {member} over the limit of {MOST_TUNNELS:,} tunnels a node"
-                )
+                yield Clash(("slices", name), f"takes {member} over the limit of {MOST_TUNNELS:,} tunnels a node")
             pool = member in topology.nodes and topology.nodes[member].tunnel_pool
             if pool and addresses[member] == len(usable_addresses(pool.num_addresses)) + 1:
                 yield Clash(("slices", name), f"the `tunnel_pool` of {member} has no address left; widen it")

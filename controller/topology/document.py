@@ -76,7 +76,8 @@ def _parse(raw: bytes) -> Document:
         complaint = _syntax_problem(error, text)
     # libyaml knows YAML 1.1, which lacks some of 1.2's forms, such as `[::1]` and `{pool: fd00::}`.
     if len(text) <= LARGEST_FOR_SECOND_OPINION:
-        from ruamel.yaml import YAML, YAMLError
+        from ruamel.yaml import YAML
+        from ruamel.yaml.error import YAMLError
 
         try:
             return _Builder(YAML(typ="base", pure=True).parse(text)).document()
@@ -161,9 +162,7 @@ class _Builder:
         if len(path) > DEEPEST:
             _refuse(f"nested more than {DEEPEST} deep", line)
         if event.tag and event.tag not in _PLAIN_TAGS:
-            self._problems.append(
-                Problem(path, f"the tag {printable(event.tag)} means nothing here; remove it", line)
-            )
+            self._problems.append(Problem(path, f"the tag {printable(event.tag)} means nothing here; remove it", line))
         before = self._bytes, self._values
         self._count(len(event.value) + 2 if kind == "Scalar" else 2, 1, line)
         if kind == "MappingStart":

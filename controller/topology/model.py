@@ -48,9 +48,7 @@ class Section(BaseModel):
         if data is None:
             return {}
         if isinstance(data, dict) and None in data.values():
-            return {
-                key: value for key, value in data.items() if value is not None or key not in cls.model_fields
-            }
+            return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
         return data
 
     def declared(self) -> Json:
@@ -139,9 +137,7 @@ class Slice(Defaults):
         silent = {key: getattr(defaults, key) for key in defaults.model_fields_set - self.model_fields_set}
         for key in {"bandwidth", "security"} & defaults.model_fields_set & self.model_fields_set:
             own = getattr(self, key)
-            silent[key] = getattr(defaults, key).model_copy(
-                update={k: getattr(own, k) for k in own.model_fields_set}
-            )
+            silent[key] = getattr(defaults, key).model_copy(update={k: getattr(own, k) for k in own.model_fields_set})
         if silent.get("connectivity", self.connectivity) == "mesh":
             silent.pop("hub", None)
         return self.model_copy(update=silent) if silent else self

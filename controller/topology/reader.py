@@ -71,9 +71,7 @@ def read_section(model: type[Model], data: Any, parsed: Document | None = None) 
 def refusal(problems: Iterable[Problem], parsed: Document | None = None, source: str = "") -> BadInput:
     found = list(problems)
     if parsed:
-        found = [
-            dataclasses.replace(problem, line=problem.line or parsed.line(problem.path)) for problem in found
-        ]
+        found = [dataclasses.replace(problem, line=problem.line or parsed.line(problem.path)) for problem in found]
         found.sort(key=lambda problem: problem.line or 0)
     kind = Conflict if all(isinstance(problem, Clash) for problem in found) else BadInput
     if len(found) > MOST_PROBLEMS:
@@ -116,9 +114,7 @@ def _check_the_rest(root: Any, problems: list[Problem]) -> list[Problem]:
 
 def _present_part(data: Any, path: Path) -> Path:
     for depth, step in enumerate(path):
-        if not isinstance(data, dict | list) or step not in (
-            data if isinstance(data, dict) else range(len(data))
-        ):
+        if not isinstance(data, dict | list) or step not in (data if isinstance(data, dict) else range(len(data))):
             return path[:depth]
         data = data[step]  # type: ignore[index]
     return path
@@ -145,11 +141,7 @@ def _validate(model: type[Model], data: Any) -> tuple[Model | None, list[Problem
 
 
 def _explain(model: type[BaseModel], detail: ErrorDetails) -> Problem:
-    path = (
-        detail["loc"][:-1]
-        if detail["loc"][-1:] == ("[key]",) and detail["type"] == "value_error"
-        else detail["loc"]
-    )
+    path = detail["loc"][:-1] if detail["loc"][-1:] == ("[key]",) and detail["type"] == "value_error" else detail["loc"]
     if detail["type"] != "extra_forbidden":
         return Problem(path, _SHAPES.get(detail["type"]) or detail["msg"].removeprefix("Value error, "))
     section, key = _section_at(model, path[:-1]), str(path[-1])
@@ -165,7 +157,5 @@ def _section_at(model: type[BaseModel], path: Path) -> type[BaseModel]:
         kind = model.model_fields[str(step)].annotation
         if getattr(kind, "__origin__", None) in (dict, list):
             next(steps)
-        model = next(
-            each for each in (kind, *get_args(kind)) if isinstance(each, type) and issubclass(each, Section)
-        )
+        model = next(each for each in (kind, *get_args(kind)) if isinstance(each, type) and issubclass(each, Section))
     return model

@@ -1,6 +1,7 @@
 """The physical network as a graph: which links a tunnel may cross, and how large a frame fits."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import networkx
 
@@ -40,7 +41,7 @@ class Underlay:
             forwarding = networkx.subgraph_view(
                 self._graph, filter_edge=lambda sender, _: sender == source or sender in self._switches
             )
-            self._trees[source] = networkx.predecessor(forwarding, source)
+            self._trees[source] = cast(dict[str, list[str]], networkx.predecessor(forwarding, source))
         return self._trees[source]
 
     def reaches(self, source: str, peer: str) -> bool:

@@ -17,17 +17,13 @@ _TIME_WORDS = {
 
 
 def parse_rate(text: str) -> int:
-    found = re.fullmatch(
-        rf"{_NUMBER} ?([kmgtp]?)(|b|bits?|bps|b/s|bits?/s|bytes?|bytes?/s)", text, re.I | re.A
-    )
+    found = re.fullmatch(rf"{_NUMBER} ?([kmgtp]?)(|b|bits?|bps|b/s|bits?/s|bytes?|bytes?/s)", text, re.I | re.A)
     if not found:
         raise ValueError(f"`{printable(text)}` is not a rate; write bit/s like 500M, 10G or 2.5Gbit")
     number, prefix, unit = found.groups()
     # A capital B means bytes. In text that is all capitals, such as 10GBPS, nobody can tell.
     if unit.lower().startswith("byte") or (unit.startswith("B") and not unit.lower().startswith("bit")):
-        raise ValueError(
-            f"`{text}` could mean bytes or bits; rates are in bit/s, so write {number}{prefix}bit"
-        )
+        raise ValueError(f"`{text}` could mean bytes or bits; rates are in bit/s, so write {number}{prefix}bit")
     return _whole(text, Fraction(number) * _DECIMAL[prefix.lower()], "bit/s")
 
 
@@ -65,12 +61,8 @@ def format_rate(rate: int) -> str:
 
 
 def format_size(size: int) -> str:
-    spellings = [
-        f"{size // scale}{prefix.upper()}B" for prefix, scale in _DECIMAL.items() if size % scale == 0
-    ]
-    spellings += [
-        f"{size // scale}{prefix.upper()}iB" for prefix, scale in _BINARY.items() if size % scale == 0
-    ]
+    spellings = [f"{size // scale}{prefix.upper()}B" for prefix, scale in _DECIMAL.items() if size % scale == 0]
+    spellings += [f"{size // scale}{prefix.upper()}iB" for prefix, scale in _BINARY.items() if size % scale == 0]
     return min(spellings, key=len)
 
 

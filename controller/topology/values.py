@@ -67,9 +67,7 @@ def choice(literal: Any, **aliases: str) -> Any:
 
     def read(text: str) -> str:
         if loosely(text) not in spellings:
-            raise ValueError(
-                f"`{printable(text)}` is not one of {', '.join(options)}{suggestion(text, options)}"
-            )
+            raise ValueError(f"`{printable(text)}` is not one of {', '.join(options)}{suggestion(text, options)}")
         return spellings[loosely(text)]
 
     return scalar(read, enum=list(options))
@@ -86,9 +84,7 @@ def number(lowest: int, highest: int) -> Any:
     return scalar(read, int, type="integer", minimum=lowest, maximum=highest)
 
 
-def quantity(
-    parse: Callable[[str], int], write: Callable[[int], str], lowest: int, highest: int, example: str
-) -> Any:
+def quantity(parse: Callable[[str], int], write: Callable[[int], str], lowest: int, highest: int, example: str) -> Any:
     def read(text: str) -> int:
         if not lowest <= (value := parse(text.strip())) <= highest:
             raise ValueError(f"`{text.strip()}` is not between {write(lowest)} and {write(highest)}")
@@ -169,9 +165,7 @@ def _source(text: str) -> str | IPv4Network | IPv6Network:
     return _mac(text) if _MAC.fullmatch(text.lower()) else _network(text)
 
 
-Name = Annotated[
-    str, matching(NAME, "a name: up to 63 letters, digits, `_`, `.` and `-`, led by a letter or digit")
-]
+Name = Annotated[str, matching(NAME, "a name: up to 63 letters, digits, `_`, `.` and `-`, led by a letter or digit")]
 PortName = Annotated[str, matching(PORT, "an interface name: up to 15 letters, digits, `_`, `.` and `-`")]
 FreeText = Annotated[str, scalar(_free_text, maxLength=1000)]
 Flag = Annotated[bool, scalar(_flag, bool, type="boolean")]
@@ -179,9 +173,7 @@ Differentiator = Annotated[str, scalar(_differentiator, pattern="^[0-9a-fA-F]{6}
 Address = Annotated[IPv4Address | IPv6Address, scalar(_address, examples=["192.0.2.1"])]
 Network = Annotated[IPv4Network | IPv6Network, scalar(_network, examples=["198.18.1.0/24"])]
 Mac = Annotated[str, scalar(_mac, examples=["02:00:00:00:00:01"])]
-Interfaces = Annotated[
-    tuple[IPv4Interface | IPv6Interface, ...], one_or_more(_interface, False, "10.1.0.1/24")
-]
+Interfaces = Annotated[tuple[IPv4Interface | IPv6Interface, ...], one_or_more(_interface, False, "10.1.0.1/24")]
 Sources = Annotated[tuple[str | IPv4Network | IPv6Network, ...], one_or_more(_source, True, "10.45.0.0/16")]
 Rate = Annotated[int, quantity(units.parse_rate, units.format_rate, 10**3, 10**14, "10G")]
 Size = Annotated[int, quantity(units.parse_size, units.format_size, 10**3, 10**15, "64TB")]

@@ -62,17 +62,11 @@ class KernelBackend:
         except OSError:
             raise BackendError(f"the uplink {site.uplink} has gone") from None
         anchored = present.issuperset(plan.anchors(site, device))
-        if (
-            not self._capability
-            or device != self._device
-            or (self._capability.offload == "packet" and not anchored)
-        ):
+        if not self._capability or device != self._device or (self._capability.offload == "packet" and not anchored):
             self._capability, self._device = None, device
             self._capability = await self._settle(forwarding, present)
         if any(tunnel.route.encapsulation == "udp" for tunnel in self._tunnels.values()):
-            with contextlib.suppress(
-                BackendError
-            ):  # those tunnels' probes will tell; the others need not stop
+            with contextlib.suppress(BackendError):  # those tunnels' probes will tell; the others need not stop
                 await self._hold_udp_port()
         return self._capability
 
@@ -111,9 +105,7 @@ class KernelBackend:
             return Capability()
         no_packet = self._packet_ruled_out() or (None if anchored else await self._anchor(anchors))
         if no_packet is None:
-            return Capability(
-                "packet", max_tunnels=plan.MOST_OFFLOADED_TUNNELS, warnings=self._packet_warnings()
-            )
+            return Capability("packet", max_tunnels=plan.MOST_OFFLOADED_TUNNELS, warnings=self._packet_warnings())
         if site.offload == "packet":
             raise BackendError(f"{site.uplink} cannot give packet offload: {no_packet}")
         no_crypto = await support.refusal_of(self._xfrm, plan.probe(site.address, "crypto", self._device))
@@ -130,9 +122,7 @@ class KernelBackend:
         try:
             for anchor in anchors:
                 await self._put_policy(anchor)
-            refusal = await support.refusal_of(
-                self._xfrm, plan.probe(self._site.address, "packet", self._device)
-            )
+            refusal = await support.refusal_of(self._xfrm, plan.probe(self._site.address, "packet", self._device))
         except BackendError as error:
             refusal = str(error)
         for anchor in anchors if refusal else ():
@@ -153,9 +143,7 @@ class KernelBackend:
     async def set_tunnel(self, tunnel: Tunnel) -> None:
         most = self._capability and self._capability.max_tunnels
         if most and tunnel.tag not in self._tunnels and len(self._tunnels) >= most:
-            raise BackendError(
-                f"the card holds at most {most} tunnels, with room to rekey; move slices elsewhere"
-            )
+            raise BackendError(f"the card holds at most {most} tunnels, with room to rekey; move slices elsewhere")
         if tunnel.route.encapsulation == "udp":
             await self._hold_udp_port()
         self._tunnels[tunnel.tag] = tunnel
@@ -204,14 +192,10 @@ class KernelBackend:
             if route := installed.route:
                 tunnels[tag] = TunnelState(
                     route,
-                    outbound=installed.sending and _sa(installed.sending),
-                    inbound=tuple(
-                        _sa(state) for state in sorted(installed.inbound, key=lambda each: each.epoch)
-                    ),
+                    outbound=_sa(installed.sending) if installed.sending else None,
+                    inbound=tuple(_sa(state) for state in sorted(installed.inbound, key=lambda each: each.epoch)),
                     offload=installed.offload,
-                    traffic={
-                        name: counts[name] for name in ("tx_packets", "tx_bytes", "rx_packets", "rx_bytes")
-                    },
+                    traffic={name: counts[name] for name in ("tx_packets", "tx_bytes", "rx_packets", "rx_bytes")},
                     drops={name: counts[name] for name in ("replayed", "auth_failed") if counts[name]},
                 )
         return BackendState(tunnels, _kernel_drops())
@@ -270,7 +254,7 @@ def _sa(state: State) -> Sa:
 def _counts(state: State) -> Counter[str]:
     way, usage = "tx" if state.direction == "out" else "rx", state.usage
     volume = {f"{way}_packets": usage.packets, f"{way}_bytes": usage.bytes}
-    return Counter(volume, replayed=usage.replayed, auth_failed=usage.auth_failed)
+    return Counter(volume | {"replayed": usage.replayed, "auth_failed": usage.auth_failed})
 
 
 def _kernel_drops() -> Counter[str]:

@@ -57,11 +57,7 @@ class Installed:
         either: State | Policy | None = states[0] if states else next(iter(self.policies.values()), None)
         if either is None or either.source is None or either.destination is None:
             return None
-        ends = (
-            (either.source, either.destination)
-            if either.direction == "out"
-            else (either.destination, either.source)
-        )
+        ends = (either.source, either.destination) if either.direction == "out" else (either.destination, either.source)
         return Route(*ends, "udp" if states and states[0].udp_port else "raw")
 
     @property
@@ -74,11 +70,8 @@ class Installed:
 
     def suits(self, site: Site, packet_offload: bool) -> bool:
         """Whether a rekey is enough to bring it in line with the node's settings."""
-        return all(
-            (state.offload == "packet") == packet_offload for state in self.inbound + self.outbound
-        ) and all(
-            (bool(each.device), each.port, each.mark is None)
-            == (packet_offload, site.vxlan_port, bool(site.pool))
+        return all((state.offload == "packet") == packet_offload for state in self.inbound + self.outbound) and all(
+            (bool(each.device), each.port, each.mark is None) == (packet_offload, site.vxlan_port, bool(site.pool))
             for each in self.policies.values()
         )
 
@@ -164,6 +157,4 @@ def probe(address: Address, offload: Offload = "none", device: int = 0) -> State
     """An inbound SA from the node to itself, like a real one but with no policy, to see what is accepted."""
     spi, key = 256 + secrets.randbelow(1 << 31), Secret(secrets.token_bytes(36))
     window = SOFTWARE_WINDOW if offload == "none" else HARDWARE_WINDOW
-    return State(
-        address, address, spi, reqid(PROBE_TAG, 0), "in", 0, window, offload=offload, device=device, key=key
-    )
+    return State(address, address, spi, reqid(PROBE_TAG, 0), "in", 0, window, offload=offload, device=device, key=key)

@@ -74,9 +74,7 @@ def new_state(state: State) -> Message:
 
 def about_state(kind: int, state: State) -> Message:
     family = _FAMILIES[state.source.version]
-    body = struct.pack(
-        "=16s4sHBx", state.destination.packed, state.spi.to_bytes(4, "big"), family, IPPROTO_ESP
-    )
+    body = struct.pack("=16s4sHBx", state.destination.packed, state.spi.to_bytes(4, "big"), family, IPPROTO_ESP)
     return Message(kind, body, {Attribute.SRCADDR: state.source.packed.ljust(16, b"\0")})
 
 
@@ -85,9 +83,7 @@ def read_state(message: Message) -> State | None:
     fields, attributes = STATE.unpack(message.body), message.attributes
     _, destination, spi, protocol, source, _, size, packets, added = fields[:9]
     too_old, replayed, forged, epoch, reqid, family, mode, _ = fields[9:]
-    if (protocol, mode) != (IPPROTO_ESP, _TRANSPORT) or not attributes.get(
-        Attribute.ALG_AEAD, b""
-    ).startswith(_CIPHER):
+    if (protocol, mode) != (IPPROTO_ESP, _TRANSPORT) or not attributes.get(Attribute.ALG_AEAD, b"").startswith(_CIPHER):
         return None
     device, flags = _OFFLOAD.unpack(attributes.get(Attribute.OFFLOAD_DEV, bytes(_OFFLOAD.size)))
     offload: Offload = "none" if not device else "packet" if flags & _OFFLOAD_PACKET else "crypto"
@@ -111,9 +107,7 @@ def put_policy(policy: Policy) -> Message:
     """Adds it, or replaces the one with its selector without a gap."""
     attributes = _mark(policy)
     if policy.reqid is not None:
-        attributes[Attribute.TMPL] = _TEMPLATE.pack(
-            IPPROTO_ESP, _FAMILIES[policy.version], policy.reqid, b"\xff" * 12
-        )
+        attributes[Attribute.TMPL] = _TEMPLATE.pack(IPPROTO_ESP, _FAMILIES[policy.version], policy.reqid, b"\xff" * 12)
     if policy.device:
         attributes[Attribute.OFFLOAD_DEV] = _OFFLOAD.pack(policy.device, _OFFLOAD_PACKET)
     direction = _DIRECTIONS.index(policy.direction)
@@ -131,11 +125,7 @@ def read_policy(message: Message) -> Policy | None:
     selector, _, priority, direction, blocks = POLICY.unpack(message.body)
     destination, source, port, _, family, prefix, _, protocol, interface = _SELECTOR.unpack(selector)
     template = message.attributes.get(Attribute.TMPL, b"")
-    if (
-        protocol != IPPROTO_UDP
-        or direction >= len(_DIRECTIONS)
-        or len(template) != (0 if blocks else _TEMPLATE.size)
-    ):
+    if protocol != IPPROTO_UDP or direction >= len(_DIRECTIONS) or len(template) != (0 if blocks else _TEMPLATE.size):
         return None
     return Policy(
         direction=_DIRECTIONS[direction],

@@ -68,9 +68,7 @@ class Xfrm:
         return next(iter(await self._read(wire.about_state(wire.GET_STATE, state), wire.read_state)), None)
 
     async def get_policy(self, policy: Policy) -> Policy | None:
-        return next(
-            iter(await self._read(wire.about_policy(wire.GET_POLICY, policy), wire.read_policy)), None
-        )
+        return next(iter(await self._read(wire.about_policy(wire.GET_POLICY, policy), wire.read_policy)), None)
 
     async def states(self) -> list[State]:
         return await self._read(Message(wire.GET_STATE, b"", {}), wire.read_state)
@@ -109,7 +107,5 @@ class Xfrm:
 
 
 def _unframe(reply: Any) -> Message:
-    attributes = {
-        int(Attribute[name]): bytes(value) for name, value in reply["attrs"] if name in Attribute.__members__
-    }
+    attributes = {int(Attribute[name]): bytes(value) for name, value in reply["attrs"] if name in Attribute.__members__}
     return Message(reply["header"]["type"], bytes(reply["body"]), attributes)

@@ -1,0 +1,1 @@
+"""The server: admits and stores intent, sends each node its part, and gathers status."""

@@ -1,0 +1,84 @@
+"""Puts the routes together, and describes them."""
+
+import asyncio
+import functools
+from importlib.metadata import version
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.openapi.utils import get_openapi
+from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
+from pydantic.json_schema import models_json_schema
+
+from pqslice.common.errors import Unavailable
+from pqslice.controller.server.api import fabric, observing, problems, reference, slices
+from pqslice.controller.server.api.requests import Anyone
+from pqslice.controller.server.api.shapes import MergePatch, NewSlice, NewToken, SliceBody
+from pqslice.controller.server.events import Event
+from pqslice.controller.server.nodes import Nodes
+from pqslice.controller.server.service import Service
+from pqslice.controller.topology.model import Json
+
+INTRODUCTION = (
+    "Slices, nodes and their status. Send `Authorization: Bearer TOKEN`. Bodies are JSON or YAML, and errors are "
+    "RFC 9457 problem documents that name the field. The machine-readable form is at /openapi.json."
+)
+_GUARDED = problems.documented(401, 403, 422)
+_open = APIRouter(tags=["Service"])
+
+
+@_open.get("/healthz")
+async def is_alive() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@_open.get("/readyz", responses=problems.documented(503))
+async def is_ready(request: Request) -> dict[str, str]:
+    """Whether the store can take a change."""
+    if not request.app.state.service.store.ready:
+        raise Unavailable("the store is not reachable")
+    return {"status": "ok"}
+
+
+@_open.get("/openapi.json", include_in_schema=False)
+async def describe(call: Anyone) -> Response:
+    return JSONResponse(call.request.app.openapi())
+
+
+@_open.get("/docs", include_in_schema=False)
+async def show_reference(request: Request) -> Response:
+    """Like a static file, it says nothing about this deployment, and a browser cannot send a token for it."""
+    return HTMLResponse(reference.page(request.app.openapi()), headers={"Content-Security-Policy": reference.POLICY})
+
+
+@_open.get("/", include_in_schema=False)
+async def show_home() -> Response:
+    return RedirectResponse("docs")
+
+
+def make_app(service: Service, nodes: Nodes) -> FastAPI:
+    app = FastAPI(openapi_url=None, generate_unique_id_function=lambda route: route.name, redirect_slashes=False)
+    app.state.service, app.state.nodes, app.state.large_body = service, nodes, asyncio.Lock()
+    for router in (slices.router, fabric.router, observing.router):
+        app.include_router(router, prefix="/api/v1", responses=_GUARDED)
+    app.include_router(observing.metrics_router, responses=_GUARDED)
+    app.include_router(_open)
+    problems.install(app)
+    app.openapi = functools.cache(lambda: _document(app))  # type: ignore[method-assign]
+    return app
+
+
+def _document(app: FastAPI) -> Json:
+    document = get_openapi(
+        title="pqslice API",
+        version=version("pqslice"),
+        description=INTRODUCTION,
+        routes=app.routes,
+        separate_input_output_schemas=False,
+    )
+    # Bodies are read by the topology reader and not by FastAPI, which so does not know of these.
+    unseen = [NewSlice, SliceBody, MergePatch, NewToken, Event, problems.ProblemDocument]
+    _, extra = models_json_schema(
+        [(each, "validation") for each in unseen], ref_template="#/components/schemas/{model}"
+    )
+    document["components"]["schemas"] = extra["$defs"] | document["components"]["schemas"]
+    return document

@@ -1,0 +1,91 @@
+"""The bodies of requests and replies, with the examples that the OpenAPI document shows."""
+
+from datetime import datetime
+from typing import Annotated, Any, Generic, TypeVar
+
+from pydantic import ConfigDict, Field, RootModel
+
+from pqslice.controller.protocol import Record
+from pqslice.controller.server.difference import Change
+from pqslice.controller.server.state import AuditEntry, Role
+from pqslice.controller.server.status import SliceStatus
+from pqslice.controller.topology.model import Json, Section, Slice
+from pqslice.controller.topology.values import Duration, Name, choice
+
+Item = TypeVar("Item")
+
+ENDPOINT_EXAMPLE: Json = {"node": "dpu-a", "port": "pf0vf4", "ip": "10.4.0.1/24"}
+SLICE_EXAMPLE: Json = {
+    "name": "green",
+    "tenant": "acme",
+    "bandwidth": {"guaranteed": "1G", "max": "10G"},
+    "endpoints": {"web": ENDPOINT_EXAMPLE, "db": {"node": "dpu-b", "port": "auto", "ip": "10.4.0.2/24"}},
+}
+TOPOLOGY_EXAMPLE: Json = {
+    "version": 1,
+    "name": "two-dpus",
+    "nodes": {"dpu-a": {"address": "192.0.2.1"}, "dpu-b": {"address": "192.0.2.2"}},
+    "slices": {"green": {key: value for key, value in SLICE_EXAMPLE.items() if key != "name"}},
+}
+# Replies have these. A write ignores them, so that what was read can be sent back.
+READ_ONLY = ("id", "managed_by", "revision", "status")
+
+
+class Page(Record, Generic[Item]):
+    items: list[Item]
+    next: str | None = Field(description="Pass it as `cursor` for the next page; null on the last")
+
+
+class NewSlice(Slice):
+    name: Name
+
+
+class SliceBody(Slice):
+    name: Name | None = Field(None, description="If given, the one in the path")
+
+
+class SliceReply(NewSlice):
+    model_config = ConfigDict(extra="ignore")
+    id: str
+    managed_by: str
+    revision: int
+    status: SliceStatus
+
+
+class MergePatch(RootModel[dict[str, Any]]):
+    """RFC 7396: keys to set, and null for keys to remove."""
+
+
+class Applied(Record):
+    changed: bool
+    dry_run: bool
+    revision: int
+    changes: list[Change]
+    unpruned: list[str] = Field(description="What the file no longer has, and `prune` would delete")
+
+
+class NewToken(Section):
+    name: Name
+    role: Annotated[Role, choice(Role)]
+    tenant: Name | None = None
+    expires_in: Duration = 90 * 86400
+
+
+class TokenInfo(Record):
+    id: str
+    name: str
+    role: str
+    tenant: str | None = None
+    created: datetime
+    expires: datetime | None = None
+    token: str | None = Field(None, description="Only in the reply that made it")
+
+
+class Identity(Record):
+    name: str
+    role: Role
+    tenant: str | None = None
+
+
+class AuditItem(AuditEntry):
+    id: str

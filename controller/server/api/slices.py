@@ -1,0 +1,267 @@
+"""Routes for slices and their endpoints."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path, Response
+from fastapi.responses import JSONResponse
+
+from pqslice.common.errors import BadInput, Clash, Conflict, NotFound, Problem, printable
+from pqslice.controller.protocol import State as Health
+from pqslice.controller.server import edits, grants
+from pqslice.controller.server.api import problems
+from pqslice.controller.server.api.requests import Call, Options, Pages, Reader, WriteOptions, Writer, as_json, body
+from pqslice.controller.server.api.shapes import (
+    ENDPOINT_EXAMPLE,
+    READ_ONLY,
+    SLICE_EXAMPLE,
+    NewSlice,
+    Page,
+    SliceBody,
+    SliceReply,
+)
+from pqslice.controller.server.service import Outcome
+from pqslice.controller.server.state import SliceRecord, State
+from pqslice.controller.server.status import SliceStatus
+from pqslice.controller.server.view import View
+from pqslice.controller.topology.document import Document
+from pqslice.controller.topology.model import Endpoint, Json, Slice
+from pqslice.controller.topology.reader import read_section
+from pqslice.controller.topology.values import NAME
+
+router = APIRouter(prefix="/slices", tags=["Slices"])
+
+SliceName = Annotated[str, Path(examples=["green"])]
+_NOT_UP: dict[int | str, Json] = {202: {"model": SliceReply, "description": "Stored, but not up when `wait` ran out"}}
+_WRITE = _NOT_UP | problems.documented(404, 409, 412, 413, 503)
+_DELETE = problems.documented(404, 409, 412, 503) | {202: {"description": "Deleted, but a node has yet to apply that"}}
+
+
+def find(call: Call, state: State, name: str) -> SliceRecord:
+    """To a tenant, another's slice does not exist."""
+    record = state.slices.get(name)
+    if record is None or not call.caller.sees(record.spec.resolved(state.shared.spec.defaults).tenant):
+        raise NotFound(f"there is no slice `{printable(name)}`; `pqslice slice list` shows them")
+    return record
+
+
+def _etag(record: SliceRecord) -> str:
+    return f'"{record.id[:8]}-{record.revision}"'
+
+
+def _show(state: State, status: SliceStatus) -> Json:
+    record = state.slices[status.name]
+    entry = record.spec.resolved(state.shared.spec.defaults).canonical()
+    owned = {"id": record.id, "managed_by": record.managed_by, "revision": record.revision}
+    return {"name": status.name, **entry, **owned, "status": as_json(status)}
+
+
+def _reply(call: Call, state: State, name: str, code: int) -> JSONResponse:
+    service = call.service
+    status = service.status if state is service.state else service.status_of(View(state))
+    shown = _show(state, next(each for each in status.slices if each.name == name))
+    return JSONResponse(shown, code, {"ETag": _etag(state.slices[name]), "Location": f"/api/v1/slices/{name}"})
+
+
+def _writable(parsed: Document) -> Any:
+    return (
+        {k: v for k, v in parsed.root.items() if k not in READ_ONLY} if isinstance(parsed.root, dict) else parsed.root
+    )
+
+
+def _without_name(given: NewSlice | SliceBody, name: str) -> Slice:
+    if given.name not in (None, name):
+        raise BadInput(
+            [Problem(("name",), f"is `{given.name}`, but the path says `{name}`; a slice cannot be renamed")]
+        )
+    return Slice.model_validate({key: value for key, value in given.declared().items() if key != "name"})
+
+
+async def _change(
+    call: Call, options: WriteOptions, action: str, name: str, edit: Callable[[State], bool]
+) -> Outcome[bool]:
+    try:
+        return await call.service.change(call.caller, action, name, edit, options.dry_run)
+    except BadInput as error:
+        raise problems.about_one_slice(error, name, call.is_tenant) from None
+
+
+async def _write(
+    call: Call, options: WriteOptions, action: str, name: str, make: Callable[[State], Slice]
+) -> JSONResponse:
+    """`make` gives the slice as it should be."""
+
+    def edit(draft: State) -> bool:
+        try:
+            spec, old = make(draft), draft.slices.get(name)
+        except BadInput as error:
+            raise type(error)(Problem(("slices", name, *each.path), each.message) for each in error.problems) from None
+        options.check(_etag(old) if old else None)
+        if call.is_tenant:
+            spec = grants.confine(draft, name, spec, call.caller.tenant)
+        edits.put_slice(draft, name, spec, edits.API, options.adopt)
+        return old is None
+
+    return await _finish(call, options, name, await _change(call, options, action, name, edit))
+
+
+async def _finish(
+    call: Call, options: WriteOptions, name: str, outcome: Outcome[bool], demand: int = 0
+) -> JSONResponse:
+    service, record = call.service, outcome.state.slices[name]
+
+    def is_there() -> bool:
+        now = service.state.slices.get(name)
+        return now is not None and now.id == record.id and call.caller.sees(service.view.topology.slices[name].tenant)
+
+    def is_up() -> bool:
+        if not is_there() or not service.have_applied(outcome.concerned, outcome.state.revision):
+            return False
+        reports = (each.report.slices.get(record.id) for each in service.presences.values() if each.report)
+        rekeyed = all(end.demand_met >= demand for part in reports if part for end in part.tunnels.values())
+        return rekeyed and any(each.name == name and each.state == "up" for each in service.status.slices)
+
+    code = (201 if outcome.result else 200) if await options.settled(service, is_up) else 202
+    return _reply(call, service.state if is_there() and not options.dry_run else outcome.state, name, code)
+
+
+async def _gone(call: Call, options: WriteOptions, outcome: Outcome[bool]) -> Response:
+    applied = await options.settled(
+        call.service, lambda: call.service.have_applied(outcome.concerned, outcome.state.revision)
+    )
+    return Response(status_code=204 if applied else 202)
+
+
+@router.get("", response_model=Page[SliceReply])
+async def list_slices(
+    call: Reader, pages: Pages, tenant: str | None = None, node: str | None = None, state: Health | None = None
+) -> Response:
+    matching = (
+        (each.name, each)
+        for each in call.status.slices
+        if tenant in (None, each.tenant) and state in (None, each.state)
+        if node is None or any(endpoint.node == node for endpoint in each.endpoints.values())
+    )
+    return pages.page(matching, lambda status: _show(call.service.state, status))
+
+
+@router.post(
+    "", status_code=201, response_model=SliceReply, responses=_WRITE, openapi_extra=body("NewSlice", SLICE_EXAMPLE)
+)
+async def create_slice(call: Writer, options: Options) -> Response:
+    given = await call.read(lambda parsed: read_section(NewSlice, _writable(parsed), parsed))
+
+    def make(draft: State) -> Slice:
+        if given.name in draft.slices:
+            raise Conflict([Clash(("name",), f"`{given.name}` is taken; choose another")])
+        return _without_name(given, given.name)
+
+    return await _write(call, options, "slice.create", given.name, make)
+
+
+@router.get("/{name}", response_model=SliceReply, responses=problems.documented(404))
+async def show_slice(call: Reader, name: SliceName) -> Response:
+    """The ETag names the slice's intent, and does not change with its status."""
+    find(call, call.service.state, name)
+    return _reply(call, call.service.state, name, 200)
+
+
+@router.put(
+    "/{name}",
+    response_model=SliceReply,
+    responses=_WRITE | {201: {"model": SliceReply, "description": "Created"}},
+    openapi_extra=body("SliceBody", SLICE_EXAMPLE),
+)
+async def replace_slice(
+    call: Writer, options: Options, name: Annotated[SliceName, Path(pattern=f"^{NAME}$")]
+) -> Response:
+    """Creates it if it does not exist. A body that says the same as now changes nothing."""
+    spec = _without_name(await call.read(lambda parsed: read_section(SliceBody, _writable(parsed), parsed)), name)
+
+    def make(draft: State) -> Slice:
+        if name in draft.slices:
+            find(call, draft, name)
+        return spec
+
+    return await _write(call, options, "slice.replace", name, make)
+
+
+@router.patch(
+    "/{name}",
+    response_model=SliceReply,
+    responses=_WRITE,
+    openapi_extra=body(
+        "MergePatch", {"security": {"rekey": "15m"}, "dscp": None}, "application/merge-patch+json", "application/json"
+    ),
+)
+async def patch_slice(call: Writer, options: Options, name: SliceName) -> Response:
+    parsed = await call.read(lambda parsed: parsed)
+
+    def make(draft: State) -> Slice:
+        merged = edits.merge_patch(find(call, draft, name).spec.declared(), _writable(parsed))
+        return _without_name(read_section(SliceBody, merged, parsed), name)
+
+    return await _write(call, options, "slice.patch", name, make)
+
+
+@router.delete("/{name}", status_code=204, responses=_DELETE)
+async def delete_slice(call: Writer, options: Options, name: SliceName) -> Response:
+    """With `wait`, replies once its nodes have removed its flows and keys."""
+
+    def edit(draft: State) -> bool:
+        options.check(_etag(find(call, draft, name)))
+        edits.delete_slice(draft, name, edits.API, options.adopt)
+        return False
+
+    return await _gone(call, options, await _change(call, options, "slice.delete", name, edit))
+
+
+@router.put(
+    "/{name}/endpoints/{endpoint}",
+    response_model=SliceReply,
+    responses=_WRITE,
+    openapi_extra=body("Endpoint", ENDPOINT_EXAMPLE),
+)
+async def put_endpoint(
+    call: Writer,
+    options: Options,
+    name: SliceName,
+    endpoint: Annotated[str, Path(pattern=f"^{NAME}$", examples=["web"])],
+) -> Response:
+    """Adds or replaces one endpoint, and replies with the whole slice."""
+    given = await call.read(lambda parsed: read_section(Endpoint, parsed.root, parsed))
+
+    def make(draft: State) -> Slice:
+        spec = find(call, draft, name).spec
+        return spec.model_copy(update={"endpoints": spec.endpoints | {endpoint: given}})
+
+    return await _write(call, options, "endpoint.put", name, make)
+
+
+@router.delete("/{name}/endpoints/{endpoint}", status_code=204, responses=_DELETE)
+async def delete_endpoint(
+    call: Writer, options: Options, name: SliceName, endpoint: Annotated[str, Path(examples=["web"])]
+) -> Response:
+    def edit(draft: State) -> bool:
+        record = find(call, draft, name)
+        options.check(_etag(record))
+        endpoints = dict(record.spec.endpoints)
+        if not endpoints.pop(endpoint, None):
+            raise NotFound(f"{name} has no endpoint `{printable(endpoint)}`")
+        edits.put_slice(draft, name, record.spec.model_copy(update={"endpoints": endpoints}), edits.API, options.adopt)
+        return False
+
+    return await _gone(call, options, await _change(call, options, "endpoint.delete", name, edit))
+
+
+@router.post("/{name}/rekey", response_model=SliceReply, responses=_NOT_UP | problems.documented(404, 412, 503))
+async def rekey_slice(call: Writer, options: Options, name: SliceName) -> Response:
+    """New keys for each of its tunnels. With `wait`, replies once both ends of each use them."""
+
+    def edit(draft: State) -> bool:
+        options.check(_etag(find(call, draft, name)))
+        edits.demand_rekey(draft, name)
+        return False
+
+    outcome = await _change(call, options, "slice.rekey", name, edit)
+    return await _finish(call, options, name, outcome, outcome.state.slices[name].rekey_demand)

@@ -1,0 +1,102 @@
+"""Events: the differences between one status and the next, kept for a while so that a stream can resume."""
+
+import secrets
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from pqslice.common.tasks import Changes
+from pqslice.controller.protocol import Record
+from pqslice.controller.server.state import State
+from pqslice.controller.server.status import Status
+
+KEPT = 10_000
+
+
+class Event(Record):
+    id: str = ""
+    time: datetime | None = None
+    type: str
+    slice: str | None = None
+    nodes: list[str] | None = None
+    state: str | None = None
+    code: str | None = None
+    message: str | None = None
+    epoch: int | None = None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    state: State
+    status: Status
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.grown = Changes()
+        self.last = 0
+        self._run = secrets.token_hex(4)  # ids of another run or server are told apart by this
+        self._events: deque[tuple[Event, str | None]] = deque(maxlen=KEPT)  # each with its tenant
+
+    def record(self, before: Snapshot, after: Snapshot) -> None:
+        now, last = datetime.now(UTC), self.last
+        tenants = {each.name: each.tenant for snapshot in (before, after) for each in snapshot.status.slices}
+        for event in _differences(before, after):
+            self.last += 1
+            stamped = event.model_copy(update={"id": self.id_of(self.last), "time": now})
+            self._events.append((stamped, tenants.get(event.slice or "")))
+        if self.last != last:
+            self.grown.announce()
+
+    def id_of(self, position: int) -> str:
+        return f"{self._run}-{position}"
+
+    @property
+    def first(self) -> int:
+        return self.last - len(self._events)
+
+    def position_of(self, event_id: str) -> int | None:
+        """None if what followed it is no longer known."""
+        run, _, number = event_id.partition("-")
+        known = run == self._run and number.isascii() and number.isdigit() and len(number) < 19
+        return int(number) if known and self.first <= int(number) <= self.last else None
+
+    def since(self, position: int) -> list[tuple[Event, str | None]]:
+        return [self._events[index] for index in range(position - self.last, 0)]
+
+
+def _differences(before: Snapshot, after: Snapshot) -> Iterator[Event]:
+    old, new = before.state.slices, after.state.slices
+    for name in sorted(old.keys() | new.keys()):
+        is_same_slice = name in old and name in new and old[name].id == new[name].id
+        if is_same_slice and old[name].revision != new[name].revision:
+            yield Event(type="slice.updated", slice=name)
+        if not is_same_slice:
+            yield from (
+                Event(type=kind, slice=name)
+                for kind, of in [("slice.deleted", old), ("slice.created", new)]
+                if name in of
+            )
+    nodes = {node.name: node.state for node in before.status.nodes}
+    for node in after.status.nodes:
+        if nodes.pop(node.name, None) != node.state:
+            yield Event(type="node.state", nodes=[node.name], state=node.state, message=node.reason)
+    yield from (Event(type="node.removed", nodes=[name]) for name in nodes)
+    tunnels = {(each.slice, *each.nodes): each for each in before.status.tunnels}
+    for tunnel in after.status.tunnels:
+        was = tunnels.get((tunnel.slice, *tunnel.nodes))
+        if was and 0 < was.epoch < tunnel.epoch:
+            yield Event(type="tunnel.rekeyed", slice=tunnel.slice, nodes=tunnel.nodes, epoch=tunnel.epoch)
+        if not was or was.state != tunnel.state:
+            yield Event(
+                type="tunnel.state", slice=tunnel.slice, nodes=tunnel.nodes, state=tunnel.state, message=tunnel.reason
+            )
+    slices = {each.name: each.state for each in before.status.slices}
+    for entry in after.status.slices:
+        if slices.get(entry.name) != entry.state:
+            yield Event(type="slice.state", slice=entry.name, state=entry.state, message=entry.reason)
+    had, has = ({(w.code, w.slice, *w.nodes): w for w in each.status.warnings} for each in (before, after))
+    for kind, these, others in [("warning.cleared", had, has), ("warning.raised", has, had)]:
+        for warning in (these[key] for key in these if key not in others):
+            yield Event(type=kind, slice=warning.slice, nodes=warning.nodes, code=warning.code, message=warning.message)

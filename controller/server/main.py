@@ -1,0 +1,104 @@
+"""`pqslice serve`."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import socket
+import ssl
+from collections.abc import Iterator
+
+import uvicorn
+
+from pqslice.common.errors import BadInput, PqsliceError, cause
+from pqslice.common.files import sole_owner
+from pqslice.common.listener import listen
+from pqslice.common.tasks import first_to_end, keep_trying
+from pqslice.controller.server.api.app import make_app
+from pqslice.controller.server.deployment import Deployment
+from pqslice.controller.server.nodes import Nodes
+from pqslice.controller.server.service import Service
+from pqslice.controller.settings import API_PORT, NODE_PORT, Settings, host_and_port, join_address
+
+log = logging.getLogger(__name__)
+
+STORE_START_TIMEOUT = 60
+
+
+class _Http(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the command line stops us by cancelling
+
+
+async def serve(settings: Settings) -> None:
+    deployment, service = Deployment(settings.server_dir), Service()
+    nodes = Nodes(service, deployment)
+    store_socket = settings.run_dir / "store.sock"
+    config = _http_config(settings, service, nodes)
+
+    async def follow_store() -> None:
+        while not store_socket.exists():
+            await asyncio.sleep(0.02)
+        await service.store.follow(store_socket)
+
+    async def serve_callers(api: socket.socket) -> None:
+        if not await service.stored.until(lambda: service.store.ready, STORE_START_TIMEOUT):
+            raise PqsliceError(f"ovsdb-server cannot serve {deployment.database}; its own message is above")
+        port = host_and_port(deployment.advertised, NODE_PORT)[1]
+        log.info("API on %s, nodes on port %d", join_address(*api.getsockname()[:2]), port)
+        http = _Http(config).serve([api])
+        await first_to_end(
+            listen(None, port, nodes.answer, "nodes"), http, service.keep_assessing(), nodes.keep_certificate_fresh()
+        )
+
+    with sole_owner(settings.server_dir / "serve.lock", "a server"), _api_socket(settings) as api:
+        store_socket.unlink(missing_ok=True)
+        await first_to_end(
+            keep_trying("store", lambda: deployment.serve_store(store_socket)),
+            keep_trying("store", follow_store),
+            serve_callers(api),
+        )
+
+
+def _http_config(settings: Settings, service: Service, nodes: Nodes) -> uvicorn.Config:
+    if bool(settings.tls_cert) != bool(settings.tls_key):
+        raise BadInput("--tls-cert and --tls-key go together")
+    config = uvicorn.Config(
+        make_app(service, nodes),
+        log_config=None,
+        lifespan="off",
+        ws="none",
+        server_header=False,
+        proxy_headers=False,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+    )
+    try:
+        config.load()
+    except (OSError, ssl.SSLError) as error:
+        why = "not a PEM certificate with its key" if isinstance(error, ssl.SSLError) else cause(error)
+        raise BadInput(f"cannot use {settings.tls_cert} and {settings.tls_key}: {why}") from None
+    return config
+
+
+def _api_socket(settings: Settings) -> socket.socket:
+    """`fd://N` is a socket that the service manager opened."""
+    try:
+        if (inherited := settings.listen.removeprefix("fd://")).isdecimal() and inherited != settings.listen:
+            api = socket.socket(fileno=int(inherited))
+            api.set_inheritable(False)
+            _require_tls_or_loopback(settings, api.getsockname()[0])
+            return api
+        family, *_, address = socket.getaddrinfo(*host_and_port(settings.listen, API_PORT), type=socket.SOCK_STREAM)[0]
+        _require_tls_or_loopback(settings, str(address[0]))
+        return socket.create_server(address, family=family, backlog=1024)
+    except OSError as error:
+        raise PqsliceError(
+            f"cannot listen on {settings.listen}: {cause(error)}; choose another with --listen"
+        ) from None
+
+
+def _require_tls_or_loopback(settings: Settings, address: str) -> None:
+    if not settings.tls_cert and not ipaddress.ip_address(address).is_loopback:
+        raise BadInput(f"tokens would reach {address} in clear; give --tls-cert and --tls-key, or listen on 127.0.0.1")

@@ -1,0 +1,140 @@
+"""The server's core: the store, what the nodes last said, and the one way to change anything."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Generic, NoReturn, TypeVar
+
+from pqslice.common.tasks import Changes
+from pqslice.controller.server import allocation, difference, health
+from pqslice.controller.server.difference import Change
+from pqslice.controller.server.events import Journal, Snapshot
+from pqslice.controller.server.health import Presence
+from pqslice.controller.server.state import AuditEntry, State
+from pqslice.controller.server.status import Status
+from pqslice.controller.server.store import Store
+from pqslice.controller.server.tokens import Caller
+from pqslice.controller.server.view import View
+
+log = logging.getLogger(__name__)
+
+AUDIT_ENTRIES_KEPT = 10_000
+MOST_AUDITED_CHANGES = 50
+SECONDS_TO_RECONNECT = 6  # after our start, before a node that has not called counts as down
+ASSESSING_SHARE = 0.1  # of our time, at most, for events
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[Result]):
+    result: Result
+    changes: list[Change]
+    state: State
+    concerned: set[str]  # the nodes of the slices that changed, before and after
+
+
+class Service:
+    def __init__(self) -> None:
+        self.stored = Changes()
+        self.assessed = Changes()
+        self.store, self.journal = Store(self.stored), Journal()
+        self.presences: dict[str, Presence] = {}
+        self._started = time.monotonic()
+        self._heard = asyncio.Event()
+        self._view: View | None = None
+        self._status: tuple[View, float, Status] | None = None
+
+    @property
+    def state(self) -> State:
+        return self.store.state
+
+    @property
+    def view(self) -> View:
+        if self._view is None or self._view.state.revision != self.state.revision:
+            self._view = View(self.state)
+        return self._view
+
+    @property
+    def status(self) -> Status:
+        if not self._status or self._status[0] is not self.view or time.monotonic() - self._status[1] > 1:
+            self._status = self.view, time.monotonic(), self.status_of(self.view)
+        return self._status[2]
+
+    def status_of(self, view: View) -> Status:
+        just_started = time.monotonic() - self._started < SECONDS_TO_RECONNECT
+        return health.assess(view, self.presences, datetime.now(UTC), just_started)
+
+    def note_presence(self, node: str, presence: Presence | None) -> None:
+        self.presences.pop(node, None)
+        self.presences |= {node: presence} if presence else {}
+        self._status = None
+        self._heard.set()
+
+    def have_applied(self, nodes: Iterable[str], revision: int) -> bool:
+        applied = self._applied()
+        return all(applied.get(node, 0) >= revision for node in nodes if node in self.state.members)
+
+    def _applied(self) -> dict[str, int]:
+        return {node: each.report.applied_revision for node, each in self.presences.items() if each.report}
+
+    async def change(
+        self, caller: Caller, action: str, target: str, edit: Callable[[State], Result], dry_run: bool = False
+    ) -> Outcome[Result]:
+        """All of the edit is checked, stored and audited in one transaction, or none of it."""
+
+        def whole(draft: State) -> tuple[Result, list[Change], set[str]]:
+            before, stored = self.view, self.state
+            result = edit(draft)
+            if not draft.same_intent(stored):
+                allocation.settle(before, draft, self._applied(), granted_only=caller.role == "tenant")
+            changes = difference.between(stored, draft)
+            if draft.revision != stored.revision or draft.tokens != stored.tokens:
+                _audit(draft, caller, action, target, changes)
+            records = (each.slices.get(change.name) for change in changes for each in (stored, draft))
+            return result, changes, {node for record in records if record for node in record.spec.members}
+
+        last_entry = max(self.state.audit, default="")
+        (result, changes, concerned), state = await self.store.change(whole, dry_run)
+        if not dry_run and max(state.audit, default="") != last_entry:
+            log.info("%s %s", action, target, extra={"actor": caller.name, "revision": state.revision})
+        self._heard.set()
+        return Outcome(result, changes, state, concerned)
+
+    async def keep_assessing(self) -> NoReturn:
+        """Writes the journal, and wakes those who wait for a status."""
+        last = Snapshot(self.state, self.status)
+        while True:
+            try:
+                await asyncio.wait_for(self._heard.wait(), 1)
+            except TimeoutError:
+                self._status = None
+            self._heard.clear()
+            started = time.monotonic()
+            latest = Snapshot(self.state, self.status)
+            self.journal.record(last, latest)
+            last = latest
+            self.assessed.announce()
+            await asyncio.sleep(min(1, (time.monotonic() - started) / ASSESSING_SHARE))
+
+
+def _audit(draft: State, caller: Caller, action: str, target: str, changes: list[Change]) -> None:
+    lines = [
+        f"{change.action} {change.kind} {change.name}" + "".join(f" {each.field}" for each in change.fields[:10])
+        for change in changes[:MOST_AUDITED_CHANGES]
+    ]
+    more = [f"and {len(changes) - len(lines)} more"] if len(changes) > len(lines) else []
+    number = int(max(draft.audit, default=0)) + 1
+    draft.audit[f"{number:012}"] = AuditEntry(
+        time=datetime.now(UTC),
+        actor=caller.name,
+        action=action,
+        target=target,
+        revision=draft.revision,
+        tenant=caller.tenant,
+        changes=lines + more,
+    )
+    draft.audit.pop(f"{number - AUDIT_ENTRIES_KEPT:012}", None)

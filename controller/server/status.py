@@ -1,0 +1,114 @@
+"""The status document, which the API, the command line and the dashboard all show."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from pqslice.controller.protocol import BackendKind, Record, State
+from pqslice.dpu.backend import Offload
+
+
+class Alert(Record):
+    code: str
+    severity: Literal["warning", "error"]
+    message: str
+    fix: str
+    nodes: list[str] = []
+    slice: str | None = None
+
+
+class NodeStatus(Record):
+    name: str
+    state: State
+    reason: str | None = None
+    address: str | None = None
+    version: str | None = None
+    applied_revision: int = 0
+    backend: BackendKind | None = None
+    offload: Offload = "none"
+    offload_reason: str | None = Field(None, description="Why `auto` did not get a better mode")
+    mode: str | None = None
+    uplink: str | None = None
+    uplink_mtu: int | None = None
+    certificate_expires: datetime | None = None
+    drops: dict[str, int] = {}
+
+
+class EndpointStatus(Record):
+    state: State | Literal["waiting"]
+    reason: str | None = None
+    node: str
+    port: str = Field(description="For `auto`, the VF that it took")
+    interface: str | None = None
+    pci: str | None = None
+    mac: str | None = Field(None, description="Of the VF")
+
+
+class Guarantee(Record):
+    rate: str
+    state: Literal["enforced", "booked"]
+    reason: str | None = None
+
+
+class SliceStatus(Record):
+    name: str
+    state: State
+    reason: str | None = None
+    tenant: str | None = None
+    managed_by: str
+    mtu: int
+    vni: int
+    guarantee: Guarantee | None = None
+    endpoints: dict[str, EndpointStatus]
+    drops: dict[str, int] = {}
+
+
+class TunnelStatus(Record):
+    slice: str
+    nodes: list[str]
+    state: State
+    reason: str | None = None
+    kem: str
+    ecdh: str
+    epoch: int = 0
+    spis: list[str] = Field([], description="What each of `nodes` sends under")
+    addresses: list[str]
+    key_age: float | None = Field(None, description="In seconds")
+    offload: Offload = "none"
+    bytes: list[int] = Field([], description="What each of `nodes` has sent")
+    drops: dict[str, int] = {}
+
+
+class Status(Record):
+    healthy: bool
+    revision: int
+    warnings: list[Alert]
+    nodes: list[NodeStatus]
+    slices: list[SliceStatus]
+    tunnels: list[TunnelStatus]
+
+    @classmethod
+    def of(
+        cls,
+        revision: int,
+        warnings: list[Alert],
+        nodes: list[NodeStatus],
+        slices: list[SliceStatus],
+        tunnels: list[TunnelStatus],
+    ) -> "Status":
+        states = {each.state for each in nodes} | {each.state for each in slices} | {each.state for each in tunnels}
+        healthy = states <= {"up"} and all(warning.severity != "error" for warning in warnings)
+        return cls(healthy=healthy, revision=revision, warnings=warnings, nodes=nodes, slices=slices, tunnels=tunnels)
+
+    def for_tenant(self, tenant: str | None) -> "Status":
+        """Its own slices, and of their nodes only what explains them."""
+        slices = [each for each in self.slices if each.tenant == tenant]
+        names, used = {each.name for each in slices}, {e.node for each in slices for e in each.endpoints.values()}
+        nodes = [
+            NodeStatus(name=node.name, state=node.state, reason=node.reason, backend=node.backend, offload=node.offload)
+            for node in self.nodes
+            if node.name in used
+        ]
+        warnings = [warning for warning in self.warnings if warning.slice in names]
+        return Status.of(self.revision, warnings, nodes, slices, [each for each in self.tunnels if each.slice in names])
