@@ -28,6 +28,11 @@ class Problem:
     line: int | None = None
     discreet: str = ""  # the message for a tenant, where the other one tells of someone else's slices
 
+    @classmethod
+    def at(cls, field: str, message: str, line: int | None = None) -> "Problem":
+        """From what `field` gave."""
+        return cls(tuple(field.split(".")) if field else (), message, line)
+
     @property
     def field(self) -> str:
         steps = (f"[{step}]" if isinstance(step, int) else f".{printable(step)}" for step in self.path)

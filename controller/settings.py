@@ -20,6 +20,7 @@ class Settings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     metrics_listen: str | None = None
+    backend: str = "auto"  # what the topology's `backend: auto` means on this node
     log_level: str = "info"
     log_format: str = "text"
 
@@ -33,7 +34,11 @@ class Settings:
 
 
 _KEYS = [field.name for field in dataclasses.fields(Settings)]
-_CHOICES = {"log_level": ("debug", "info", "warning", "error"), "log_format": ("text", "json")}
+_CHOICES = {
+    "backend": ("auto", "kernel", "engine"),
+    "log_level": ("debug", "info", "warning", "error"),
+    "log_format": ("text", "json"),
+}
 
 
 def load(config: Path | None = None, **flags: object) -> Settings:

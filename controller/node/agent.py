@@ -121,7 +121,7 @@ class Agent:
         name, ports, settings = self.identity.subject.name, self.intent.ports, self._settings
         links = await stack.enter_async_context(Links.open(self._nudge))
         uplink = find_uplink(await links.all(), node.address, node.uplink)
-        kind, site = await backends.choose(node), await backends.site_of(node, uplink.name, ports, settings)
+        kind, site = await backends.choose(node, settings), await backends.site_of(node, uplink.name, ports, settings)
         prober = Prober(self._report_soon)
         datapath = backends.DATAPATHS[kind]
         switch = await stack.enter_async_context(

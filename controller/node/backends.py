@@ -1,5 +1,6 @@
 """Chooses and makes a node's ESP backend."""
 
+import asyncio
 import contextlib
 
 from pqslice.common.errors import PqsliceError
@@ -16,11 +17,12 @@ from pqslice.ovs.bridge import Datapath
 DATAPATHS: dict[BackendKind | None, Datapath] = {"kernel": "system", "engine": "netdev"}
 
 
-async def choose(node: Node) -> BackendKind:
-    if node.backend == "engine":
+async def choose(node: Node, settings: Settings) -> BackendKind:
+    asked = settings.backend if node.backend == "auto" else node.backend
+    if asked == "engine":
         return "engine"
-    problem = await kernel_problem()
-    if problem and (node.backend == "kernel" or node.offload in ("packet", "crypto")):
+    problem = await asyncio.to_thread(kernel_problem)
+    if problem and (asked == "kernel" or node.offload in ("packet", "crypto")):
         raise PqsliceError(f"the kernel backend cannot run: {problem}; load the module, or use `backend: engine`")
     return "engine" if problem else "kernel"
 

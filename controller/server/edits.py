@@ -115,7 +115,7 @@ def _apply_fabric(
         kept = [link for link in shared.spec.links if not known.issuperset(link.between)]
         wanted["links"] = [*topology.links, *(link for link in kept if frozenset(link.between) not in declared)]
         wanted["switches"] = [*topology.switches, *(each for each in shared.spec.switches if each not in known)]
-    values, owners = {}, dict(shared.owners)
+    values, owners = dict[str, Any](), dict(shared.owners)
     for key, value in wanted.items():
         is_silent, differs = _same(key, value, getattr(blank, key)), not _same(key, value, getattr(shared.spec, key))
         if owners.get(key, owner) != owner and (is_silent or not adopt):

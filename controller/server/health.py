@@ -184,11 +184,11 @@ class _Assessment:
         security = self._view.topology.slices[name].security
         troubles = [(node, end, end.trouble) for node, end in ends.items() if end.trouble]
         failing = [(node, end, trouble) for node, end, trouble in troubles if trouble.code != "starting"]
-        for node in sorted((self._nodes[each] for each in pair), key=lambda node: node.state):
-            if node.state != "up":
+        for host in sorted((self._nodes[each] for each in pair), key=lambda host: host.state):
+            if host.state != "up":
                 # A controller that is away stops no traffic, so only a report can say that the tunnel is down.
-                state = node.state if failing or node.state == "pending" or node.name in self._reports else "degraded"
-                return _Verdict(state, f"{node.name}: {node.reason}")
+                state = host.state if failing or host.state == "pending" or host.name in self._reports else "degraded"
+                return _Verdict(state, f"{host.name}: {host.reason}")
         if behind := next((node for node in pair if node not in ends or not self._part(name, node)), None):
             return _Verdict("pending", f"waiting for {behind} to apply it")
         is_cut_off = any(self._reports[node].channels.get(peer) for node, peer in (pair, pair[::-1]))

@@ -43,7 +43,8 @@ def admit(topology: Topology, uplink_mtus: Mapping[str, Mapping[str, int]] = {})
     """
     underlay, booked = Underlay(topology), Counter[Hop]()
     for name, entry in topology.slices.items():
-        if apart := underlay.links and next((pair for pair in entry.tunnels() if not underlay.reaches(*pair)), None):
+        pairs = entry.tunnels() if underlay.links else ()
+        if apart := next((pair for pair in pairs if not underlay.reaches(*pair)), None):
             no_path = f"no path joins {apart[0]} and {apart[1]}; add links (only switches forward)"
             yield Problem(("slices", name, "endpoints"), no_path)
             continue

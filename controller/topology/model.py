@@ -186,3 +186,7 @@ class Topology(Fabric):
 def in_reading_order(topology: Json) -> Json:
     first = ["version", "name", "defaults", "ports", "nodes", "switches", "links", "tenants", "slices"]
     return {key: topology[key] for key in first if key in topology}
+
+
+def json_schema() -> Json:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Topology.model_json_schema()}

@@ -12,7 +12,7 @@ from pqslice.dpu.kernel.objects import Direction, Policy, State
 
 # Lower wins. Each priority takes a table in the card, so there are only these.
 TUNNEL_PRIORITY, GUARD_PRIORITY = 0x7071, 0x7071_0000
-# The kernel's largest replay window, and the card's. An outbound SA with ESN needs one too, though it has no use for it.
+# The kernel's largest replay window, and the card's. An outbound SA with ESN needs one too, unused.
 SOFTWARE_WINDOW, HARDWARE_WINDOW, OUTBOUND_WINDOW = 4096, 256, 32
 # An e-switch holds 2,047 inbound SAs, and a tunnel has two while it rekeys.
 MOST_OFFLOADED_TUNNELS = 1000

@@ -1,12 +1,15 @@
 """Asks the kernel what it can do. Asking also loads the modules that it has."""
 
+import asyncio
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 
 from pyroute2.netlink import genlmsg
 from pyroute2.netlink.exceptions import NetlinkError
 from pyroute2.netlink.generic import AsyncGenericNetlinkSocket
 
+from pqslice.common.namespaces import run_in
 from pqslice.dpu.backend import BackendError
 from pqslice.dpu.kernel import plan
 from pqslice.dpu.kernel.objects import State
@@ -37,13 +40,13 @@ async def refusal_of(xfrm: Xfrm, probe: State) -> str | None:
     return None
 
 
-async def esp_problem() -> str | None:
+async def _esp_problem() -> str | None:
     with contextlib.closing(Xfrm()) as xfrm:
         refusal = await refusal_of(xfrm, plan.probe(ip_address("127.0.0.1")))
     return refusal and f"it has no ESP with AES-GCM ({refusal})"
 
 
-async def datapath_problem() -> str | None:
+async def _datapath_problem() -> str | None:
     with contextlib.closing(AsyncGenericNetlinkSocket()) as netlink:
         try:
             await netlink.bind("ovs_datapath", genlmsg)
@@ -52,6 +55,14 @@ async def datapath_problem() -> str | None:
     return None
 
 
-async def kernel_problem() -> str | None:
+def kernel_problem() -> str | None:
     """Why this kernel cannot run the kernel backend, if it cannot."""
-    return await esp_problem() or await datapath_problem()
+
+    async def ask() -> str | None:
+        return await _esp_problem() or await _datapath_problem()
+
+    try:
+        return run_in(None, lambda: asyncio.run(ask()))  # where it disturbs nobody's IPsec
+    except PermissionError:  # a service may have CAP_NET_ADMIN alone
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(lambda: asyncio.run(ask())).result()

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
+from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from pqslice.common.errors import Unavailable
@@ -76,7 +77,7 @@ def _document(app: FastAPI) -> Json:
         separate_input_output_schemas=False,
     )
     # Bodies are read by the topology reader and not by FastAPI, which so does not know of these.
-    unseen = [NewSlice, SliceBody, MergePatch, NewToken, Event, problems.ProblemDocument]
+    unseen: list[type[BaseModel]] = [NewSlice, SliceBody, MergePatch, NewToken, Event, problems.ProblemDocument]
     _, extra = models_json_schema(
         [(each, "validation") for each in unseen], ref_template="#/components/schemas/{model}"
     )

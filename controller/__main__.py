@@ -1,0 +1,3 @@
+from pqslice.controller.cli.main import main
+
+main()

@@ -1,0 +1,78 @@
+"""`pqslice node`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pqslice.common.errors import BadInput, PqsliceError, printable
+from pqslice.controller.cli import views
+from pqslice.controller.cli.access import hand_over
+from pqslice.controller.cli.observing import ByState
+from pqslice.controller.cli.output import Timeout, Wait, Yes, confirm, examples, say, server, show, table
+from pqslice.controller.topology.units import parse_duration
+
+app = typer.Typer(name="node", help="A DPU or host that runs a controller.")
+
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+
+
+def _path(name: str, *rest: str) -> str:
+    from pqslice.controller.client import path_of
+
+    if not name or "/" in name:
+        raise BadInput(f"`{printable(name)}` is not a node's name")
+    return path_of("nodes", name, *rest)
+
+
+@app.command("list", epilog=examples("pqslice node list --state down"))
+def list_nodes(state: ByState = None) -> None:
+    """List nodes."""
+    items = list(server().items("/api/v1/nodes", state=state))
+    show({"items": items}, lambda: views.nodes(items))
+
+
+@app.command("show", epilog=examples("pqslice node show dpu-a"))
+def show_node(name: Name) -> None:
+    """Show a node, why it has the offload that it has, and its tunnels."""
+    client = server()
+    node = client.get(_path(name))
+
+    def for_people() -> None:
+        table(["", ""], ([key.replace("_", " "), value] for key, value in node.items() if value != {}))
+        say()
+        views.tunnels(client.items("/api/v1/tunnels", node=name))
+
+    show(node, for_people)
+
+
+@app.command(epilog=examples("pqslice node token dpu-a | ssh dpu-a sudo pqslice join --token-file -"))
+def token(
+    name: Name,
+    expires_in: Annotated[str, typer.Option(metavar="DURATION", help="How long it can be used.")] = "1h",
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write it to this file, for its owner alone.")
+    ] = None,
+) -> None:
+    """Make a token with which one machine can join, once, under this name."""
+    try:
+        seconds = parse_duration(expires_in)
+    except ValueError as error:
+        raise BadInput(f"--expires-in: {error}") from None
+    hand_over(server().call("POST", _path(name, "token"), expires_in=seconds).json(), output)
+
+
+@app.command(epilog=examples("pqslice node remove dpu-c", "pqslice node remove dpu-c --force --yes --wait"))
+def remove(
+    name: Name,
+    force: Annotated[bool, typer.Option("--force", help="Remove its endpoints from their slices too.")] = False,
+    yes: Yes = False,
+    wait: Wait = False,
+    timeout: Timeout = 60,
+) -> None:
+    """Remove a node and revoke its key. Its peers close their channels to it and delete the SAs."""
+    confirm(f"Remove {printable(name)} and every endpoint on it?", yes or not force)
+    reply = server().call("DELETE", _path(name), force=force, wait=wait * timeout)
+    show({"name": name, "removed": True}, f"Removed {name}.")
+    if reply.status_code == 202:
+        raise PqsliceError(f"a peer has not applied that after {timeout} s; `pqslice node list` shows which")

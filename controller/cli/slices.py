@@ -1,0 +1,187 @@
+"""`pqslice slice`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pqslice.common.errors import BadInput, PqsliceError, printable
+from pqslice.controller.cli import views
+from pqslice.controller.cli.observing import ByNode, ByState, ByTenant
+from pqslice.controller.cli.output import Adopt, DryRun, Timeout, Wait, Yes, examples, progress, say, server, show
+
+app = typer.Typer(name="slice", help="A tenant's encrypted layer-2 network.")
+
+
+def _names(incomplete: str) -> list[str]:
+    try:
+        return [each["name"] for each in server().items("/api/v1/slices") if each["name"].startswith(incomplete)]
+    except PqsliceError:
+        return []
+
+
+Name = Annotated[str, typer.Argument(metavar="NAME", autocompletion=_names)]
+File = Annotated[
+    Path | None, typer.Option("--file", "-f", readable=False, help="The slice's keys, as in a topology file.")
+]
+Endpoints = Annotated[
+    list[str] | None,
+    typer.Option("--endpoint", "-e", metavar="NAME=NODE/PORT[,KEY=VALUE...]", help="An endpoint; may be repeated."),
+]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", "-s", metavar="KEY=VALUE", help="Any key, such as security.rekey=15m.")
+]
+
+
+def _path(name: str, *rest: str) -> str:
+    from pqslice.controller.client import path_of
+
+    if not name or "/" in name:
+        raise BadInput(f"`{printable(name)}` is not a slice's name")
+    return path_of("slices", name, *rest)
+
+
+def _body(
+    file: Path | None, endpoints: list[str] | None, settings: list[str] | None, unset: list[str] | None = None
+) -> Any:
+    from pqslice.controller.topology import document, reader
+
+    parsed = document.parse(reader.read_bytes(file), str(file)) if file else document.Document({})
+    if parsed.problems or not isinstance(parsed.root, dict):
+        raise BadInput(parsed.problems or "expected a mapping of keys to values", str(file))
+
+    def put(path: list[str], value: object) -> None:
+        section = parsed.root
+        for step in path[:-1]:
+            section[step] = dict(section[step]) if isinstance(section.get(step), dict) else {}
+            section = section[step]
+        section[path[-1]] = value
+
+    for text in endpoints or ():
+        (name, place), *options = (_pair(each) for each in text.split(","))
+        if place.count("/") != 1:
+            raise BadInput(f"`{printable(text)}` is not NAME=NODE/PORT, like web=dpu-a/pf0vf0,ip=10.1.0.1/24")
+        for key, value in [*zip(["node", "port"], place.split("/"), strict=True), *options]:
+            repeated = [each for other, each in options if other == key]
+            put(["endpoints", name, key], repeated if len(repeated) > 1 else value)
+    for key, value in map(_pair, settings or ()):
+        put(key.split("."), value)
+    for key in unset or ():
+        put(key.split(".", 1) if key.startswith("endpoints.") and key.count(".") == 1 else key.split("."), None)
+    return parsed.root
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise BadInput(f"`{printable(text)}` is not KEY=VALUE")
+    return key, value
+
+
+def _write(method: str, path: str, body: Any, done: str, wait: int, **query: Any) -> None:
+    with progress("waiting for the nodes"):
+        reply = server().call(method, path, body, wait=wait, **query)
+    entry = reply.json()
+    status = entry["status"]
+    summary = f"{done} {entry['name']}; it is {status['state']}, with an MTU of {status['mtu']}."
+    show(entry, "It would be accepted. Nothing was changed." if query.get("dry_run") else summary)
+    if reply.status_code == 202:
+        raise PqsliceError(f"it is stored, but not done after {wait} s: {status.get('reason', 'a node is behind')}")
+
+
+@app.command("list", epilog=examples("pqslice slice list --tenant acme", "pqslice slice list --state down"))
+def list_slices(tenant: ByTenant = None, node: ByNode = None, state: ByState = None) -> None:
+    """List slices."""
+    items = list(server().items("/api/v1/slices", tenant=tenant, node=node, state=state))
+    show({"items": items}, lambda: views.slices(each["status"] for each in items))
+
+
+@app.command("show", epilog=examples("pqslice slice show red"))
+def show_slice(name: Name) -> None:
+    """Show a slice's settings, endpoints and tunnels."""
+    client = server()
+    entry = client.get(_path(name))
+
+    def for_people() -> None:
+        from pqslice.controller.topology.writer import to_yaml
+
+        sys.stdout.write(to_yaml({key: value for key, value in entry.items() if key != "status"}) + "\n")
+        views.slices([entry["status"]])
+        say()
+        views.endpoints(entry["status"]["endpoints"])
+        say()
+        views.tunnels(client.items("/api/v1/tunnels", slice=name))
+
+    show(entry, for_people)
+
+
+@app.command(
+    epilog=examples(
+        "pqslice slice create green -e web=dpu-a/pf0vf4,ip=10.4.0.1/24 -e db=dpu-b/auto,ip=10.4.0.2/24 --wait",
+        "pqslice slice create green --file green.yaml --set bandwidth.max=1G",
+    )
+)
+def create(
+    name: Annotated[str, typer.Argument(metavar="NAME")],
+    file: File = None,
+    endpoints: Endpoints = None,
+    settings: Settings = None,
+    wait: Wait = False,
+    timeout: Timeout = 60,
+    dry_run: DryRun = False,
+) -> None:
+    """Create a slice."""
+    body = {"endpoints": {}} | _body(file, endpoints, settings) | {"name": name}
+    _write("POST", "/api/v1/slices", body, "Created", wait * timeout, dry_run=dry_run)
+
+
+@app.command(
+    epilog=examples(
+        "pqslice slice update green --set security.kem=ML-KEM-768 --wait",
+        "pqslice slice update green -e cache=dpu-a/auto --unset endpoints.db",
+    )
+)
+def update(
+    name: Name,
+    file: File = None,
+    endpoints: Endpoints = None,
+    settings: Settings = None,
+    unset: Annotated[list[str] | None, typer.Option(metavar="KEY", help="Remove a key or an endpoint.")] = None,
+    wait: Wait = False,
+    timeout: Timeout = 60,
+    dry_run: DryRun = False,
+    adopt: Adopt = False,
+) -> None:
+    """Change a slice while it runs. Keys that are not given stay as they are."""
+    if not (body := _body(file, endpoints, settings, unset)):
+        raise BadInput("nothing to change; give --set, --unset, --endpoint or --file")
+    _write("PATCH", _path(name), body, "Updated", wait * timeout, dry_run=dry_run, adopt=adopt)
+
+
+@app.command(epilog=examples("pqslice slice delete green --wait"))
+def delete(
+    name: Name,
+    yes: Yes = False,
+    wait: Wait = False,
+    timeout: Timeout = 60,
+    dry_run: DryRun = False,
+    adopt: Adopt = False,
+) -> None:
+    """Delete a slice, with its flows and keys. On a terminal it asks first."""
+    if sys.stdin.isatty() and not (yes or dry_run):
+        typer.confirm(f"Delete {printable(name)}?", abort=True, err=True)
+    with progress("waiting for the nodes"):
+        reply = server().call("DELETE", _path(name), wait=wait * timeout, dry_run=dry_run, adopt=adopt)
+    show(
+        {"name": name, "deleted": not dry_run},
+        "It would be deleted. Nothing was changed." if dry_run else f"Deleted {name}.",
+    )
+    if reply.status_code == 202:
+        raise PqsliceError(f"a node has not applied the deletion after {timeout} s; `pqslice node list` shows which")
+
+
+@app.command(epilog=examples("pqslice slice rekey red --wait"))
+def rekey(name: Name, wait: Wait = False, timeout: Timeout = 60) -> None:
+    """Give each of a slice's tunnels new keys, without losing a packet."""
+    _write("POST", _path(name, "rekey"), None, "Rekeyed" if wait else "Asked for new keys for", wait * timeout)

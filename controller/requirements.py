@@ -1,0 +1,55 @@
+"""What a command needs of the machine, each with one line that names the cure."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from pqslice.common.errors import PqsliceError
+
+PACKAGES = {
+    "ovs-vswitchd": "openvswitch-switch",
+    "ovsdb-server": "openvswitch-switch",
+    "ovs-ofctl": "openvswitch-switch",
+    "ip": "iproute2",
+    "tc": "iproute2",
+    "devlink": "iproute2",
+    "nft": "nftables",
+    "ethtool": "ethtool",
+    "tcpdump": "tcpdump",
+    "iperf3": "iperf3",
+}
+_CAP_NET_ADMIN = 12
+
+
+def need_root(what: str) -> None:
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    if os.geteuid() != 0:
+        raise PqsliceError(f"{what} needs root; run it with sudo")
+    if not int(status["CapEff"], 16) >> _CAP_NET_ADMIN & 1:
+        raise PqsliceError(f"{what} needs CAP_NET_ADMIN, which this root lacks; start the container with --privileged")
+
+
+def need_tools(*tools: str) -> None:
+    if missing := [tool for tool in tools if not shutil.which(tool)]:
+        packages = " ".join(dict.fromkeys(PACKAGES[tool] for tool in missing))
+        raise PqsliceError(f"{', '.join(missing)} not found; install with `apt install {packages}`")
+
+
+def need_tun() -> None:
+    try:
+        os.close(os.open("/dev/net/tun", os.O_RDWR))
+        if Path("/dev/net/tun").stat().st_rdev == os.makedev(10, 200):
+            return
+    except OSError:
+        pass
+    raise PqsliceError("TUN (/dev/net/tun) is missing; run `modprobe tun`, or give the container --device /dev/net/tun")
+
+
+def engine_program() -> str:
+    found = shutil.which(
+        "pqslice-engine", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    )
+    if found is None:
+        raise PqsliceError("pqslice-engine not found; run `make setup`, or reinstall pqslice")
+    return found

@@ -1,0 +1,292 @@
+"""A topology in network namespaces, run by the same processes and enrolment as in production."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from pqslice.common.errors import BadInput, NotFound, PqsliceError, Unavailable, printable
+from pqslice.common.files import private_directory, write_private
+from pqslice.common.secret import Secret
+from pqslice.controller import requirements
+from pqslice.controller.client import LABS, Client, Login, path_of
+from pqslice.controller.protocol import Record
+from pqslice.controller.settings import API_PORT
+from pqslice.controller.topology.model import Json, Topology
+from pqslice.controller.topology.values import suggestion
+from pqslice.lab import builder, switches
+from pqslice.lab.system import System, end
+from pqslice.lab.wiring import HOSTS, MANAGEMENT_PREFIX, SERVER, SERVER_ADDRESS, Wiring, wire
+
+PQSLICE = (sys.executable, "-P", "-m", "pqslice.controller")
+NODE_PROCESSES = ("ovs", "engine", "controller")
+SECONDS_FOR_PORTS = 15
+
+
+class Notes(Record):
+    """What the lab has built so far."""
+
+    port: int
+    backend: str
+    revision: int = -1
+    numbers: dict[str, int] = {}  # of every node that it ever had
+    started: list[str] = []
+    wiring: Wiring = Wiring()
+
+
+class Lab:
+    def __init__(self, name: str) -> None:
+        self.system = System(name)
+        self._notes_file, self._login_file = (self.system.directory / each for each in ("notes.json", "login.json"))
+
+    @property
+    def notes(self) -> Notes:
+        try:
+            return Notes.model_validate_json(self._notes_file.read_bytes())
+        except FileNotFoundError:
+            raise self._not_up() from None
+
+    @property
+    def login(self) -> Login:
+        if login := Login.load(self._login_file):
+            return login
+        raise self._not_up()
+
+    def _not_up(self) -> PqsliceError:
+        return PqsliceError(f"the lab `{self.system.name}` is not up; start it with `pqslice lab up FILE`")
+
+    def client(self) -> "contextlib.closing[Client]":
+        return contextlib.closing(Client(self.login))
+
+    def up(self, topology: Topology, backend: str, timeout: float, progress: Callable[[str], None]) -> None:
+        """Takes itself down again if it fails."""
+        private_directory(LABS)
+        try:
+            self.system.directory.mkdir(mode=0o700)
+        except FileExistsError:
+            cure = "run `pqslice lab down`, or name another with PQSLICE_LAB"
+            raise PqsliceError(f"the lab `{self.system.name}` exists already; {cure}") from None
+        try:
+            progress("starting the server")
+            self._create_server(backend)
+            with self.client() as client:
+                client.call("PUT", path_of("topology"), topology.declared())
+            progress("building the network and joining the nodes")
+            self.follow()
+            self.system.start(SERVER, "follower", [sys.executable, "-P", "-m", "pqslice.lab.follower"])
+            self._until_healthy(time.monotonic() + timeout, progress)
+            self.settle()
+        except BaseException:
+            self.down()
+            raise
+
+    def down(self) -> bool:
+        """Returns whether there was anything to take down."""
+        system = self.system
+        existed = system.directory.exists() or bool(system.places())
+        system.stop(SERVER, "follower", kill=True)
+        end(system.all_pids(), kill=True)
+        system.remove_places(system.places())
+        shutil.rmtree(system.directory, ignore_errors=True)
+        with contextlib.suppress(OSError):  # another lab is in it
+            LABS.rmdir()
+        return existed
+
+    def follow(self) -> Json:
+        """Builds what the intent has gained, and removes what it has lost. Returns the status."""
+        with self._turn(), self.client() as client:
+            notes, status = self.notes, client.get(path_of("status"))
+            while status["revision"] != notes.revision:
+                exported = client.call("GET", path_of("topology"))
+                if exported.headers["ETag"] == f'"{status["revision"]}"':
+                    notes = self._build(client, notes, _as_placed(exported.json(), status), status)
+                status = client.get(path_of("status"))
+        for place in [*notes.started, HOSTS]:
+            if pid := self.system.pid(place, "ovs"):
+                switches.widen_buffers(pid)
+        return dict(status)
+
+    def settle(self) -> None:
+        """Waits for the ports that `follow` makes to join their slices. Without a server, the lab stays as it is."""
+        deadline = time.monotonic() + SECONDS_FOR_PORTS
+        with contextlib.suppress(Unavailable):
+            while time.monotonic() < deadline:
+                status = self.follow()
+                working = {node["name"] for node in status["nodes"] if node["state"] != "down"}
+                endpoints = (each for entry in status["slices"] for each in entry["endpoints"].values())
+                late = {each["node"] for each in endpoints if each["state"] in ("pending", "waiting")}
+                if not any(self.system.pid(node, "controller") for node in late & working):
+                    return
+                time.sleep(0.05)
+
+    def info(self) -> Json:
+        system, wiring, login = self.system, self.notes.wiring, self.login
+        nodes = {
+            name: {
+                "netns": system.namespace(name),
+                "uplink": uplink,
+                "pids": {process: system.pid(name, process) for process in NODE_PROCESSES},
+                "directory": str(system.home(name)),
+            }
+            for name, uplink in wiring.uplinks.items()
+        }
+        endpoints = {
+            key: {
+                "netns": system.namespace(tenant.place),
+                "interface": tenant.interface,
+                "ip": tenant.addresses[0].partition("/")[0] if tenant.addresses else None,
+            }
+            for key, tenant in wiring.tenants.items()
+        }
+        server = {
+            "netns": system.namespace(SERVER),
+            "pid": system.pid(SERVER, "server"),
+            "directory": str(system.home(SERVER)),
+        }
+        return {
+            "url": login.url,
+            "token": login.token.reveal().decode(),
+            "server": server,
+            "nodes": nodes,
+            "endpoints": endpoints,
+        }
+
+    def place_of(self, target: str, nodes_only: bool = False) -> str:
+        wiring = self.notes.wiring
+        places = {"server": SERVER} | {name: name for name in wiring.uplinks}
+        if not nodes_only:
+            places = {name: name for name in wiring.routers} | places | {k: t.place for k, t in wiring.tenants.items()}
+        if target not in places:
+            hint = suggestion(target, places) or "; `pqslice lab info` lists what it has"
+            raise NotFound(f"the lab has no {'node' if nodes_only else 'node or endpoint'} `{printable(target)}`{hint}")
+        return places[target]
+
+    def stop(self, target: str, process: str | None, kill: bool) -> None:
+        place = self.place_of(target, nodes_only=True)
+        for each in reversed(_processes(place, process)):
+            self.system.stop(place, each, kill)
+
+    def start(self, target: str, process: str | None) -> None:
+        place = self.place_of(target, nodes_only=True)
+        for each in _processes(place, process):
+            if place != SERVER:
+                self._start_on_node(place, each, self.notes.backend)
+            elif not self.system.pid(SERVER, "server"):
+                self._start_server(_listener(self.notes.port))
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        try:
+            descriptor = os.open(self.system.directory, os.O_RDONLY)
+        except FileNotFoundError:
+            raise self._not_up() from None
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def _save(self, notes: Notes) -> Notes:
+        write_private(self._notes_file, notes.model_dump_json().encode())
+        return notes
+
+    def _create_server(self, backend: str) -> None:
+        system = self.system
+        builder.add_place(system, SERVER)
+        system.ip(SERVER, [f"address add {SERVER_ADDRESS}/{MANAGEMENT_PREFIX} dev {builder.BRIDGE}"])
+        system.run(SERVER, *PQSLICE, "init", "--advertise", str(SERVER_ADDRESS))
+        try:
+            listener = _listener(API_PORT)
+        except PqsliceError:
+            listener = _listener(0)
+        port, token = listener.getsockname()[1], (system.home(SERVER) / "state/server/admin.token").read_bytes()
+        self._save(Notes(port=port, backend=backend))
+        Login(f"http://127.0.0.1:{port}", Secret(token.strip())).save(self._login_file)
+        self._start_server(listener)
+
+    def _start_server(self, listener: socket.socket) -> None:
+        """The API's socket is made out here and handed in, as a service manager would."""
+        with listener:
+            serve = self.system.inside(SERVER, *PQSLICE, "serve", "--listen", f"fd://{listener.fileno()}")
+            self.system.start(SERVER, "server", serve, keep=[listener.fileno()])
+        try:
+            with self.client() as client:
+                client.get("/readyz")
+        except Unavailable:
+            time.sleep(0.5)
+            self.system.require_running(SERVER, "server")
+            raise
+
+    def _build(self, client: Client, notes: Notes, topology: Topology, status: Json) -> Notes:
+        numbers = dict(notes.numbers)
+        for name in topology.nodes:
+            numbers.setdefault(name, len(numbers) + 1)
+        wiring = wire(topology, {entry["name"]: entry["mtu"] for entry in status["slices"]}, numbers)
+        builder.rewire(self.system, notes.wiring, wiring)
+        for name in notes.wiring.uplinks.keys() - topology.nodes.keys():
+            shutil.rmtree(self.system.home(name), ignore_errors=True)
+        started = [name for name in notes.started if name in topology.nodes]
+        notes = self._save(notes.model_copy(update={"wiring": wiring, "numbers": numbers, "started": started}))
+        with ThreadPoolExecutor(2 * (os.cpu_count() or 1)) as pool:
+            list(pool.map(lambda name: self._add_node(client, name, notes.backend), topology.nodes.keys() - started))
+        return self._save(notes.model_copy(update={"started": list(topology.nodes), "revision": status["revision"]}))
+
+    def _add_node(self, client: Client, name: str, backend: str) -> None:
+        token = client.call("POST", path_of("nodes", name, "token")).json()["token"]
+        self._start_on_node(name, "ovs", backend)
+        self._start_on_node(name, "engine", backend)
+        self.system.run(name, *PQSLICE, "join", "--token-file", "-", stdin=token)
+        self._start_on_node(name, "controller", backend)
+
+    def _start_on_node(self, name: str, process: str, backend: str) -> None:
+        system = self.system
+        if process == "ovs":
+            switches.start(system, name)
+        elif process == "engine":
+            system.start(name, process, system.inside(name, requirements.engine_program()))
+        else:
+            system.start(name, process, system.inside(name, *PQSLICE, "run"), {"PQSLICE_BACKEND": backend})
+
+    def _until_healthy(self, deadline: float, progress: Callable[[str], None]) -> None:
+        while not (status := self.follow())["healthy"]:
+            for node in status["nodes"]:
+                for process in NODE_PROCESSES:
+                    self.system.require_running(node["name"], process)
+            progress(
+                f"{sum(each['state'] == 'up' for each in status['tunnels'])} of {len(status['tunnels'])} tunnels up"
+            )
+            if time.monotonic() > deadline:
+                causes = [each["message"] for each in status["warnings"]]
+                causes += [each["reason"] for each in status["nodes"] + status["slices"] if "reason" in each]
+                raise PqsliceError(f"the lab did not come up: {'; '.join(causes[:3])}")
+            time.sleep(0.1)
+
+
+def _listener(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port), backlog=1024)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        raise PqsliceError(f"something else has taken the lab's port, {port}; stop that first") from None
+
+
+def _processes(place: str, chosen: str | None) -> tuple[str, ...]:
+    own = ("server",) if place == SERVER else NODE_PROCESSES
+    if chosen not in (None, *own):
+        raise BadInput(f"there is no process `{printable(chosen or '')}` there; it has {', '.join(own)}")
+    return (chosen,) if chosen else own
+
+
+def _as_placed(exported: Any, status: Json) -> Topology:
+    for entry in status["slices"]:
+        for name, endpoint in entry["endpoints"].items():
+            exported["slices"][entry["name"]]["endpoints"][name]["port"] = endpoint["port"]
+    return Topology.model_validate(exported).resolved()

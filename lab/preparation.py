@@ -1,0 +1,46 @@
+"""Before a lab is built: whether the machine can run it, and what in the topology must give way."""
+
+from importlib import resources
+from pathlib import Path
+
+from pqslice.common.errors import PqsliceError
+from pqslice.common.namespaces import run_in
+from pqslice.controller import requirements
+from pqslice.controller.topology.model import Topology
+from pqslice.controller.topology.reader import read_bytes, read_topology
+
+
+def read(file: Path) -> Topology:
+    """A name such as `two-dpus`, where there is no such file, means a bundled example."""
+    example = resources.files("pqslice.topologies") / f"{file.name.removesuffix('.yaml')}.yaml"
+    is_example = not file.exists() and str(file.parent) in (".", "topologies") and example.is_file()
+    return read_topology(example.read_bytes() if is_example else read_bytes(file), str(file))
+
+
+def check_machine(topology: Topology, backend: str) -> None:
+    requirements.need_root("the lab")
+    requirements.need_tools("ovs-vswitchd", "ovsdb-server", "ovs-ofctl", "ip", "tc", "nft", "ethtool")
+    requirements.need_tun()
+    requirements.engine_program()
+    try:
+        run_in(None, lambda: None)
+    except OSError:
+        raise PqsliceError("this root may not make namespaces; start the container with --privileged") from None
+    if "kernel" in (backend, *(node.backend for node in topology.nodes.values())):
+        from pqslice.dpu.kernel.support import kernel_problem
+
+        if problem := kernel_problem():
+            raise PqsliceError(f"this kernel cannot run the kernel backend: {problem}; use --backend engine")
+
+
+def lower(topology: Topology, backend: str) -> tuple[Topology, list[str]]:
+    """Returns the topology as veths can run it, and what had to change."""
+    nodes, notes = dict(topology.nodes), []
+    for name, node in topology.nodes.items():
+        if node.offload in ("packet", "crypto"):
+            notes.append(f"{name}: lowered `offload: {node.offload}` to none, because a veth cannot offload")
+            nodes[name] = nodes[name].model_copy(update={"offload": "none"})
+        if "auto" not in (backend, node.backend) and node.backend != backend:
+            notes.append(f"{name}: changed `backend: {node.backend}` to {backend}, as --backend says")
+            nodes[name] = nodes[name].model_copy(update={"backend": backend})
+    return topology.model_copy(update={"nodes": nodes}), notes
