@@ -108,9 +108,9 @@ class Client:
         self._http.close()
 
     def call(
-        self, method: str, path: str, body: Any = None, source: str = "", etag: str = "", **query: Any
+        self, method: str, path: str, body: Any = None, file: str = "", etag: str = "", **query: Any
     ) -> httpx.Response:
-        """`body` is bytes as they are, or anything else as JSON. `source` names it in errors."""
+        """`body` is bytes as they are, or anything else as JSON. `file` names it in errors."""
         content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         timeout = REPLY_TIMEOUT + (query.get("wait") or 0)
         headers = {"If-Match": etag} if etag else {}
@@ -118,7 +118,7 @@ class Client:
             reply = self._http.request(
                 method, path, content=content, params=_given(query), headers=headers, timeout=timeout
             )
-        return _checked(reply, source)
+        return _checked(reply, file)
 
     def get(self, path: str, **query: Any) -> Any:
         reply = self.call("GET", path, **query)

@@ -1,3 +1,59 @@
+"""`pqslice bench`."""
+
+from typing import Annotated
+
 import typer
 
-app = typer.Typer()
+from pqslice.common.errors import BadInput
+from pqslice.controller.cli.lab import Backend, BackendOption
+from pqslice.controller.cli.output import examples, progress, say, show, table
+from pqslice.controller.topology.units import parse_rate
+
+app = typer.Typer(name="bench", help="Measure this machine, in a lab of the benchmark's own.")
+
+Quick = Annotated[bool, typer.Option("--quick", help="One short round.")]
+
+
+def _effort(quick: bool) -> tuple[int, int]:
+    """Seconds for each run, and rounds."""
+    return (2, 1) if quick else (4, 5)
+
+
+@app.command(epilog=examples("sudo pqslice bench throughput", "sudo pqslice bench throughput --quick --mtu 9000 --json"))
+def throughput(
+    quick: Quick = False,
+    mtu: Annotated[int, typer.Option(min=1280, max=9216, help="Of the underlay.")] = 1500,
+    backend: BackendOption = Backend.AUTO,
+) -> None:
+    """TCP through a slice, interleaved with the same Open vSwitch in clear."""
+    from pqslice.lab.bench.throughput import measure
+
+    with progress("starting") as update:
+        result = measure(mtu, backend.value, *_effort(quick), update)
+
+    def for_people() -> None:
+        say(f"TCP on the {result['backend']} backend, MTU {mtu}, {result['machine']['cores']} cores; medians.\n")
+        keys = ["wire", "streams", "clear_gbit", "slice_gbit", "ratio"]
+        table(["wire", "streams", "clear Gbit/s", "slice Gbit/s", "ratio"], ([row[key] for key in keys] for row in result["results"]))
+
+    show(result, for_people)
+
+
+@app.command(epilog=examples("sudo pqslice bench bandwidth", "sudo pqslice bench bandwidth --quick --capacity 100M"))
+def bandwidth(
+    quick: Quick = False,
+    capacity: Annotated[str, typer.Option(metavar="RATE", help="Of the link, from 10M to 2G.")] = "1G",
+    backend: BackendOption = Backend.AUTO,
+) -> None:
+    """A guarantee of 30% of a link under UDP floods, the same without one, and a `max` of 20%."""
+    from pqslice.lab.bench.bandwidth import measure
+
+    try:
+        rate = parse_rate(capacity)
+    except ValueError as error:
+        raise BadInput(f"--capacity: {error}") from None
+    if not 10**7 <= rate <= 2 * 10**9:
+        raise BadInput("--capacity is from 10M to 2G")
+    with progress("starting") as update:
+        result = measure(rate, backend.value, *_effort(quick), update)
+    show(result, lambda: table(["case", "target Mbit/s", "got Mbit/s", "ratio"], (list(row.values()) for row in result["results"])))

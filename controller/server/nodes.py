@@ -23,7 +23,7 @@ from pqslice.controller.server.state import Member, State
 from pqslice.controller.server.tokens import Caller
 from pqslice.pqc import certificates
 from pqslice.pqc.certificates import Subject
-from pqslice.pqc.tls import Channel, Endpoint, Peer
+from pqslice.pqc.tls import Channel, ChannelError, Endpoint, Peer
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,10 @@ class Nodes:
             del self._traces[node, number]
 
     async def _join(self, channel: Channel) -> None:
-        request = await protocol.receive(channel, protocol.LONGEST_JOIN)
+        try:
+            request = await protocol.receive(channel, protocol.LONGEST_JOIN)
+        except ChannelError:  # it came only for the root
+            return
         try:
             if not isinstance(request, Join):
                 raise BadInput("a caller without a certificate may only join")

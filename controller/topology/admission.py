@@ -58,7 +58,8 @@ def admit(topology: Topology, uplink_mtus: Mapping[str, Mapping[str, int]] = {})
             if capacity and booked[hop] + rate > capacity:
                 left = f"{format_rate(capacity - booked[hop])} of {format_rate(capacity)} left"
                 needs = f"needs {format_rate(rate)} on the link from {hop[0]} to {hop[1]}, which has {left}"
-                yield Clash(("slices", name, "bandwidth", "guaranteed"), f"{needs}; lower it, or add capacity")
+                path = ("slices", name, "bandwidth", "guaranteed")
+                yield Clash(path, f"{needs}; lower it, or add capacity", discreet="is more than is left; lower it")
                 break
         else:
             booked += wanted

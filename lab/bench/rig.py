@@ -1,0 +1,74 @@
+"""A two-node lab with iperf3 between its tenants."""
+
+import contextlib
+import json
+import os
+import platform
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pqslice.common.errors import PqsliceError
+from pqslice.controller import requirements
+from pqslice.controller.topology.model import Json, Topology
+from pqslice.lab import preparation
+from pqslice.lab.lab import Lab
+from pqslice.lab.system import System
+
+NODES = ("a", "b")
+SENDER_IP, RECEIVER_IP = "10.0.0.1", "10.0.0.2"
+START_TIMEOUT = 120
+
+Progress = Callable[[str], None]
+
+
+def machine() -> Json:
+    return {"cores": len(os.sched_getaffinity(0)), "architecture": platform.machine(), "kernel": platform.release()}
+
+
+@contextlib.contextmanager
+def two_nodes(link: Json, slices: dict[str, Json], backend: str, progress: Progress) -> Iterator[Lab]:
+    """Each slice gets the endpoints `a` and `b`, on the nodes of those names."""
+
+    def endpoints(number: int) -> Json:
+        ends = zip(NODES, (SENDER_IP, RECEIVER_IP), strict=True)
+        return {node: {"node": node, "port": f"pf0vf{number}", "ip": f"{ip}/24"} for node, ip in ends}
+
+    topology = Topology.model_validate(
+        {
+            "name": "bench",
+            "nodes": {"a": {"address": "192.0.2.1"}, "b": {"address": "192.0.2.2"}},
+            "links": [{"between": list(NODES), **link}],
+            "slices": {name: keys | {"endpoints": endpoints(n)} for n, (name, keys) in enumerate(slices.items())},
+        }
+    )
+    preparation.check_machine(topology, backend)
+    requirements.need_tools("iperf3")
+    lab = Lab(f"bench-{os.getpid()}")
+    lab.up(topology, backend, START_TIMEOUT, progress)
+    try:
+        yield lab
+    finally:
+        lab.down()
+
+
+class Transfer:
+    """iperf3 from NAME+a to NAME+b, started at once."""
+
+    def __init__(self, system: System, name: str, seconds: float, *options: str) -> None:
+        receiver = f"{name}+b"
+        system.stop(receiver, "iperf3", kill=True)
+        system.start(receiver, "iperf3", system.inside(receiver, "iperf3", "--server", "--one-off"))
+        while not system.run(receiver, "ss", "-Hlt"):
+            system.require_running(receiver, "iperf3")
+            time.sleep(0.01)
+        client = ["iperf3", "--client", RECEIVER_IP, "--json", "--omit=1", f"--time={seconds}", *options]
+        self._process = subprocess.Popen(system.inside(f"{name}+a", *client), stdout=subprocess.PIPE)
+
+    def received(self) -> float:
+        """In bit/s."""
+        result: Any = json.loads(self._process.communicate()[0])
+        if "error" in result:
+            raise PqsliceError(f"iperf3 failed: {result['error']}")
+        return float(result["end"]["sum_received"]["bits_per_second"])
