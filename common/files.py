@@ -15,6 +15,8 @@ def private_directory(path: Path) -> Path:
 
 
 def write_private(path: Path, content: bytes) -> None:
+    if path.exists() and not path.is_file():
+        raise PqsliceError(f"{path} is not a regular file; name another")
     descriptor, draft = tempfile.mkstemp(dir=private_directory(path.parent), prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as file:

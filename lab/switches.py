@@ -14,6 +14,8 @@ from pqslice.lab.wiring import HOSTS, Access
 SOCKET_BUFFER = 8 << 20
 _PIDFD_GETFD = 438  # the same on every architecture
 _SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 32, 33
+# ovs-vswitchd frees its packet buffers after each poll, and would fault them in again for the next.
+_KEEP_MEMORY = {"GLIBC_TUNABLES": f"glibc.malloc.trim_threshold={64 << 20}:glibc.malloc.mmap_threshold={1 << 20}"}
 _QUIET = ("--no-chdir", "-vconsole:warn", "-vsyslog:off")
 
 
@@ -29,7 +31,7 @@ def start(system: System, place: str, *settings: str) -> None:
         time.sleep(0.01)
     lean = (f"other_config:{each}" for each in ("n-handler-threads=1", "n-revalidator-threads=1", *settings))
     system.run(place, "ovs-vsctl", "--no-wait", "init", "--", "set", "Open_vSwitch", ".", *lean)
-    system.start(place, "ovs", system.inside(place, "ovs-vswitchd", "--pidfile", *_QUIET))
+    system.start(place, "ovs", system.inside(place, "ovs-vswitchd", "--pidfile", *_QUIET), _KEEP_MEMORY)
 
 
 def _answers(path: Path) -> bool:

@@ -132,7 +132,7 @@ class Endpoint:
 
     def use(self, identity: Identity | None) -> None:
         """For channels that are made from now on."""
-        self._identity, self._context = identity, _context()
+        self._identity, self._context = identity, new_context()
         self._context.set_verify(SSL.VERIFY_PEER, _note_verify_error)
         cast(crypto.X509Store, self._context.get_cert_store()).add_cert(crypto.X509.from_cryptography(self._root))
         if identity:
@@ -182,7 +182,7 @@ class Endpoint:
 async def fetch_root(host: str, port: int, fingerprint: str) -> x509.Certificate:
     """Asks a server for the root with this key. Nothing else from this unverified connection is used."""
     async with asyncio.timeout(HANDSHAKE_TIMEOUT):
-        channel = Channel(_context(), *await asyncio.open_connection(host, port))
+        channel = Channel(new_context(), *await asyncio.open_connection(host, port))
         with contextlib.closing(channel):
             await channel._handshake(as_client=True)
             root = (channel._tls.get_peer_cert_chain(as_cryptography=True) or [])[-1]
@@ -191,7 +191,7 @@ async def fetch_root(host: str, port: int, fingerprint: str) -> x509.Certificate
     return root
 
 
-def _context() -> SSL.Context:
+def new_context() -> SSL.Context:
     context = SSL.Context(SSL.TLS_METHOD)
     context.set_min_proto_version(SSL.TLS1_3_VERSION)
     context.set_tls13_ciphersuites(CIPHER.encode())

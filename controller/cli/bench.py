@@ -19,7 +19,9 @@ def _effort(quick: bool) -> tuple[int, int]:
     return (2, 1) if quick else (4, 5)
 
 
-@app.command(epilog=examples("sudo pqslice bench throughput", "sudo pqslice bench throughput --quick --mtu 9000 --json"))
+@app.command(
+    epilog=examples("sudo pqslice bench throughput", "sudo pqslice bench throughput --quick --mtu 9000 --json")
+)
 def throughput(
     quick: Quick = False,
     mtu: Annotated[int, typer.Option(min=1280, max=9216, help="Of the underlay.")] = 1500,
@@ -34,7 +36,10 @@ def throughput(
     def for_people() -> None:
         say(f"TCP on the {result['backend']} backend, MTU {mtu}, {result['machine']['cores']} cores; medians.\n")
         keys = ["wire", "streams", "clear_gbit", "slice_gbit", "ratio"]
-        table(["wire", "streams", "clear Gbit/s", "slice Gbit/s", "ratio"], ([row[key] for key in keys] for row in result["results"]))
+        table(
+            ["wire", "streams", "clear Gbit/s", "slice Gbit/s", "ratio"],
+            ([row[key] for key in keys] for row in result["results"]),
+        )
 
     show(result, for_people)
 
@@ -56,4 +61,9 @@ def bandwidth(
         raise BadInput("--capacity is from 10M to 2G")
     with progress("starting") as update:
         result = measure(rate, backend.value, *_effort(quick), update)
-    show(result, lambda: table(["case", "target Mbit/s", "got Mbit/s", "ratio"], (list(row.values()) for row in result["results"])))
+    show(
+        result,
+        lambda: table(
+            ["case", "target Mbit/s", "got Mbit/s", "ratio"], (list(row.values()) for row in result["results"])
+        ),
+    )

@@ -48,7 +48,9 @@ def _add_clear_path(system: System, mtu: int, backend: str) -> None:
         system.ip(tenant, [f"link set eth0 mtu {mtu} up", f"address add {address}/24 dev eth0"])
         datapath = "netdev" if backend == "engine" else "system"
         bridge = f"add-br clear -- set Bridge clear datapath_type={datapath}"
-        system.run(node, "ovs-vsctl", *bridge.split(), *(word for port in ports for word in ("--", "add-port", "clear", port)))
+        system.run(
+            node, "ovs-vsctl", *bridge.split(), *(word for port in ports for word in ("--", "add-port", "clear", port))
+        )
         if backend == "engine":
             hook = f"type filter hook ingress devices = {{ {', '.join(ports)} }} priority -500; policy drop;"
             system.run(node, "nft", "-f", "-", stdin=f"table netdev clear {{ chain ports {{ {hook} }}; }}\n")

@@ -6,11 +6,14 @@ pub struct Sum(u64);
 impl Sum {
     /// Only the last piece of a sum may have an odd length.
     pub fn add(self, bytes: &[u8]) -> Self {
-        let words = bytes.chunks_exact(4);
-        let mut tail = [0; 4];
+        let words = bytes.chunks_exact(8);
+        let mut tail = [0; 8];
         tail[..words.remainder().len()].copy_from_slice(words.remainder());
-        let body: u64 = words.map(|w| u64::from(u32::from_ne_bytes([w[0], w[1], w[2], w[3]]))).sum();
-        Self(self.0 + body + u64::from(u32::from_ne_bytes(tail)))
+        // Adding whole words, and their high halves apart, needs neither carries nor shuffles.
+        let add = |(whole, high): (u64, u64), word: u64| (whole.wrapping_add(word), high + (word >> 32));
+        let words = words.map(|w| u64::from_ne_bytes([w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7]]));
+        let (whole, high) = add(words.fold((0, 0), add), u64::from_ne_bytes(tail));
+        Self(self.0 + whole.wrapping_sub(high << 32) + high)
     }
 
     /// What stands in the checksum field while the rest of the sum is left to a device.

@@ -60,8 +60,7 @@ impl Coalescer {
         let (Some(run), Some((last_tag, last))) = (&mut self.run, self.messages.last_mut()) else {
             return false;
         };
-        let (macs, first) =
-            (&self.arena[last.start + Offloads::LENGTH..][..MACS], &self.arena[last.start + PREFIX..]);
+        let (macs, first) = (&self.arena[last.start + Offloads::LENGTH..][..MACS], &self.arena[last.start + PREFIX..]);
         let payload = &frame[tcp.payload..];
         let follows = *last_tag == tag
             && run.tcp == tcp
@@ -88,8 +87,7 @@ impl Coalescer {
     }
 
     fn end_run(&mut self) {
-        let (Some(Run { tcp, segment_size, segments: 2.. }), Some((_, last))) =
-            (self.run.take(), self.messages.last())
+        let (Some(Run { tcp, segment_size, segments: 2.. }), Some((_, last))) = (self.run.take(), self.messages.last())
         else {
             return;
         };

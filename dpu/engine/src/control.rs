@@ -94,12 +94,8 @@ impl Engine {
                 .attach(&trunk, esp_port, vxlan_port)
                 .map_err(|error| format!("cannot attach to {trunk} and UDP port {esp_port}: {error}"))?,
             Request::SetTunnel(settings) => table().set_tunnel(settings)?,
-            Request::AddInbound(new) => {
-                table().add_inbound(new.tag, Inbound::new(new.build()?, new.sequence))?
-            }
-            Request::SetOutbound(new) => {
-                table().set_outbound(new.tag, Outbound::new(new.build()?, new.sequence))?
-            }
+            Request::AddInbound(new) => table().add_inbound(new.tag, Inbound::new(new.build()?, new.sequence))?,
+            Request::SetOutbound(new) => table().set_outbound(new.tag, Outbound::new(new.build()?, new.sequence))?,
             Request::RemoveInbound { spi } => table().remove_inbound(spi),
             Request::RemoveTunnel { tag } => table().remove_tunnel(tag),
             Request::Hold { esp_port } => {

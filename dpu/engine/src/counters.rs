@@ -47,10 +47,8 @@ pub enum Cause {
 }
 
 use Cause::*;
-const CAUSES: [Cause; 10] = [
-    Malformed, UnknownTag, UnknownSpi, NoKey, Oversize, Replayed, AuthFailed, WrongVni, Congestion,
-    SendFailed,
-];
+const CAUSES: [Cause; 10] =
+    [Malformed, UnknownTag, UnknownSpi, NoKey, Oversize, Replayed, AuthFailed, WrongVni, Congestion, SendFailed];
 
 #[derive(Default)]
 pub struct Drops([Counter; CAUSES.len()]);
@@ -61,10 +59,6 @@ impl Drops {
     }
 
     pub fn by_cause(&self) -> BTreeMap<Cause, u64> {
-        CAUSES
-            .into_iter()
-            .map(|cause| (cause, self.0[cause as usize].get()))
-            .filter(|(_, n)| *n > 0)
-            .collect()
+        CAUSES.into_iter().map(|cause| (cause, self.0[cause as usize].get())).filter(|(_, n)| *n > 0).collect()
     }
 }

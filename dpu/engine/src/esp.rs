@@ -52,14 +52,7 @@ pub struct Sa {
 
 impl Sa {
     pub fn new(spi: u32, epoch: u64, key: Key) -> Self {
-        Self {
-            spi,
-            epoch,
-            key,
-            installed: Instant::now(),
-            volume: Volume::default(),
-            drops: Drops::default(),
-        }
+        Self { spi, epoch, key, installed: Instant::now(), volume: Volume::default(), drops: Drops::default() }
     }
 
     fn cipher(&self, iv: &[u8], sequence: u64) -> (&LessSafeKey, Nonce, Aad<[u8; 12]>) {
@@ -98,9 +91,7 @@ impl Outbound {
         let trailer = (1..=padding).chain([padding, NEXT_HEADER_UDP]);
         body[payload..].iter_mut().zip(trailer).for_each(|(place, byte)| *place = byte);
         let (key, nonce, aad) = self.sa.cipher(&header[8..], sequence);
-        icv.copy_from_slice(
-            key.seal_in_place_separate_tag(nonce, aad, body).or(Err(Cause::Oversize))?.as_ref(),
-        );
+        icv.copy_from_slice(key.seal_in_place_separate_tag(nonce, aad, body).or(Err(Cause::Oversize))?.as_ref());
         self.sa.volume.add_packet(payload);
         Ok(())
     }

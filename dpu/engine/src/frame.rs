@@ -158,8 +158,11 @@ impl Tcp {
         }
         let is_fragment = !ip.is_v6 && u16_at(frame, ip.start + 6)? & 0x3fff != 0;
         let payload = start + 4 * usize::from(frame.get(start + 12)? >> 4);
-        (protocol == PROTOCOL_TCP && !is_fragment && (start + 20..=frame.len()).contains(&payload))
-            .then_some(Self { ip, start, payload })
+        (protocol == PROTOCOL_TCP && !is_fragment && (start + 20..=frame.len()).contains(&payload)).then_some(Self {
+            ip,
+            start,
+            payload,
+        })
     }
 
     pub fn sequence(&self, frame: &[u8]) -> u32 {

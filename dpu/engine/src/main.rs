@@ -34,9 +34,7 @@ fn main() -> ExitCode {
         eprintln!("{USAGE}");
         return ExitCode::from(2);
     };
-    if let Err(error) =
-        sys::forbid_core_dumps().and_then(|()| control::serve(&options.socket, options.workers))
-    {
+    if let Err(error) = sys::forbid_core_dumps().and_then(|()| control::serve(&options.socket, options.workers)) {
         eprintln!("pqslice-engine: {}: {error}", options.socket.display());
     }
     ExitCode::FAILURE

@@ -29,8 +29,7 @@ impl Window {
 
     pub fn is_fresh(&self, sequence: u64) -> bool {
         sequence > self.newest
-            || (self.newest - sequence < WINDOW
-                && self.seen[Self::word(sequence)] >> (sequence % 64) & 1 == 0)
+            || (self.newest - sequence < WINDOW && self.seen[Self::word(sequence)] >> (sequence % 64) & 1 == 0)
     }
 
     /// Call only for a packet that is fresh and has been authenticated.

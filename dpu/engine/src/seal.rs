@@ -38,9 +38,7 @@ impl<Send: FnMut(Burst)> Sealer<Send> {
     /// Takes one message from the trunk. Call `flush` before letting go of the table.
     pub fn add(&mut self, table: &Table, tag: u16, message: &[u8]) {
         match table.tunnels.get(&tag) {
-            Some(tunnel) => {
-                self.seal(table, tunnel, message).unwrap_or_else(|cause| tunnel.drops.add(cause, 1))
-            }
+            Some(tunnel) => self.seal(table, tunnel, message).unwrap_or_else(|cause| tunnel.drops.add(cause, 1)),
             None => table.drops.add(Cause::UnknownTag, 1),
         }
     }

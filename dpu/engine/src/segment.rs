@@ -22,8 +22,7 @@ impl<'a> Segments<'a> {
     pub fn of(frame: &'a [u8], offloads: Offloads, mtu: usize) -> Result<Self, Cause> {
         let longest = frame::longest(frame, mtu);
         let checksum = offloads.checksum;
-        if frame.len() < ETHERNET || checksum.is_some_and(|(start, offset)| start + offset + 2 > frame.len())
-        {
+        if frame.len() < ETHERNET || checksum.is_some_and(|(start, offset)| start + offset + 2 > frame.len()) {
             return Err(Cause::Malformed);
         }
         if offloads.segmentation == 0 && frame.len() <= longest {

@@ -24,6 +24,12 @@ pub fn forbid_core_dumps() -> io::Result<()> {
     check(unsafe { libc::prctl(libc::PR_SET_DUMPABLE, 0) }).map(drop)
 }
 
+/// Waking this thread no longer pushes another off its core, so OVS finishes a batch before we start on it.
+pub fn prefer_batches() {
+    // SAFETY: all zeros is a valid sched_param, which the kernel only reads. If it refuses, we are only slower.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &zeroed()) };
+}
+
 pub fn interface_index(name: &str) -> io::Result<u32> {
     let name = CString::new(name)?;
     // SAFETY: `name` is a C string that outlives the call.
@@ -36,8 +42,7 @@ pub fn interface_index(name: &str) -> io::Result<u32> {
 fn set_raw_option<T>(socket: &Socket, level: c_int, name: c_int, value: &T) -> io::Result<()> {
     let length = size_of::<T>() as libc::socklen_t;
     // SAFETY: the kernel only reads, and `value` has `length` bytes.
-    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, from_ref(value).cast(), length) })
-        .map(drop)
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, from_ref(value).cast(), length) }).map(drop)
 }
 
 pub fn set_option(socket: &Socket, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
@@ -74,8 +79,7 @@ pub fn peer_is_root(socket: &impl AsRawFd) -> io::Result<bool> {
 
 /// Waits until some of the sockets can be read, and says which.
 pub fn readable<const N: usize>(sockets: [Option<RawFd>; N]) -> [bool; N] {
-    let mut polled =
-        sockets.map(|fd| libc::pollfd { fd: fd.unwrap_or(-1), events: libc::POLLIN, revents: 0 });
+    let mut polled = sockets.map(|fd| libc::pollfd { fd: fd.unwrap_or(-1), events: libc::POLLIN, revents: 0 });
     // SAFETY: `polled` has N entries. On failure none is marked, and the caller comes back.
     unsafe { libc::poll(polled.as_mut_ptr(), N as libc::nfds_t, -1) };
     polled.map(|entry| entry.revents != 0)
@@ -166,8 +170,7 @@ impl Inbox {
         }
         let (fd, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT as _);
         // SAFETY: every pointer leads into `self` or `parts`, with its true length, and both outlive the call.
-        let count =
-            check(unsafe { libc::recvmmsg(fd, messages.as_mut_ptr(), BATCH as _, flags, null_mut()) });
+        let count = check(unsafe { libc::recvmmsg(fd, messages.as_mut_ptr(), BATCH as _, flags, null_mut()) });
         self.0.iter_mut().zip(messages).take(count.unwrap_or(0)).map(|((buffer, control), message)| {
             control.length = message.msg_hdr.msg_controllen as _;
             let whole = message.msg_hdr.msg_flags & libc::MSG_TRUNC == 0;
@@ -196,9 +199,7 @@ pub fn send_many<'a>(
         }
     }
     // SAFETY: the kernel only reads through these pointers, whose targets are borrowed for the whole call.
-    check(unsafe {
-        libc::sendmmsg(socket.as_raw_fd(), messages.as_mut_ptr(), count, libc::MSG_DONTWAIT as _)
-    })
+    check(unsafe { libc::sendmmsg(socket.as_raw_fd(), messages.as_mut_ptr(), count, libc::MSG_DONTWAIT as _) })
 }
 
 /// Keeps a value in one place and overwrites it when dropped. ring does not do that for its expanded keys.

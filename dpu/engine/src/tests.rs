@@ -36,9 +36,8 @@ fn seal(table: &Table, offloads: Offloads, frame: &[u8]) -> Vec<Vec<u8>> {
     let mut message = [&[0; Offloads::LENGTH], frame].concat();
     offloads.write(&mut message);
     let mut packets = Vec::new();
-    let mut sealer = Sealer::new(PORT, |burst: Burst| {
-        packets.extend(burst.bytes.chunks(burst.packet_size).map(<[u8]>::to_vec))
-    });
+    let mut sealer =
+        Sealer::new(PORT, |burst: Burst| packets.extend(burst.bytes.chunks(burst.packet_size).map(<[u8]>::to_vec)));
     sealer.add(table, TAG, &message);
     sealer.flush(table);
     packets
@@ -74,22 +73,13 @@ fn offloaded_tcp(is_v6: bool, sequence: u32, payload: &[u8], segment_size: usize
         false => vec![8, 0, 0x45, 2, 0, 0, 0xff, 0xfe, 0x40, 0, 64, 6, 0, 0, 10, 0, 0, 1, 10, 0, 0, 2],
     };
     let rest_of_tcp = [0, 0, 0, 1, 0x50, Tcp::ACK | Tcp::PSH, 1, 0, 0, 0, 0, 0];
-    let mut frame =
-        [&[2; MACS][..], &ip, &[0, 80, 0, 81], &sequence.to_be_bytes(), &rest_of_tcp, payload].concat();
+    let mut frame = [&[2; MACS][..], &ip, &[0, 80, 0, 81], &sequence.to_be_bytes(), &rest_of_tcp, payload].concat();
     let tcp = Tcp::find(&frame).unwrap();
     tcp.ip.set_length(&mut frame);
     let sum = tcp.pseudo_header(&frame);
     put(&mut frame, tcp.start + Tcp::CHECKSUM, &sum.partial());
     let segmentation = if is_v6 { Offloads::TCP_V6 } else { Offloads::TCP_V4 };
-    (
-        Offloads {
-            checksum: Some((tcp.start, Tcp::CHECKSUM)),
-            segmentation,
-            headers: tcp.payload,
-            segment_size,
-        },
-        frame,
-    )
+    (Offloads { checksum: Some((tcp.start, Tcp::CHECKSUM)), segmentation, headers: tcp.payload, segment_size }, frame)
 }
 
 fn dropped(table: &Table) -> u64 {

@@ -20,8 +20,7 @@ pub fn open(interface: u32, share: Share) -> io::Result<Socket> {
     for option in [libc::PACKET_VNET_HDR, libc::PACKET_AUXDATA, libc::PACKET_IGNORE_OUTGOING] {
         sys::set_option(&socket, SOL_PACKET, option, 1)?;
     }
-    let load_tag =
-        [(BPF_LD | BPF_W | BPF_ABS, 0, 0, LOAD_TAG), (BPF_ALU | BPF_AND | BPF_K, 0, 0, TAG_BITS.into())];
+    let load_tag = [(BPF_LD | BPF_W | BPF_ABS, 0, 0, LOAD_TAG), (BPF_ALU | BPF_AND | BPF_K, 0, 0, TAG_BITS.into())];
     share.filter(&socket, &load_tag)?;
     share.widen(&socket)?;
     sys::bind_to_interface(&socket, interface)?;

@@ -10,12 +10,7 @@ use crate::table::{Settings, Table};
 const NAT_KEEPALIVE: &[u8] = &[0xff];
 
 /// Counts whatever it drops.
-pub fn unseal<'a>(
-    table: &Table,
-    vxlan_port: u16,
-    packet: &'a mut [u8],
-    outer_ecn: u8,
-) -> Option<(u16, &'a [u8])> {
+pub fn unseal<'a>(table: &Table, vxlan_port: u16, packet: &'a mut [u8], outer_ecn: u8) -> Option<(u16, &'a [u8])> {
     if packet == NAT_KEEPALIVE {
         return None;
     }
@@ -45,9 +40,8 @@ fn frame_inside<'a>(
     let datagram = inbound.open(packet)?;
     // Whatever follows the UDP length is traffic-flow padding (RFC 4303, section 2.7).
     let datagram = u16_at(datagram, 4).and_then(|length| datagram.get_mut(..length.into()));
-    let (headers, frame) = datagram
-        .and_then(|datagram| datagram.split_first_chunk_mut::<VXLAN_HEADERS>())
-        .ok_or(Cause::Malformed)?;
+    let (headers, frame) =
+        datagram.and_then(|datagram| datagram.split_first_chunk_mut::<VXLAN_HEADERS>()).ok_or(Cause::Malformed)?;
     if u16_at(headers, 2) != Some(vxlan_port) || headers[8] & VXLAN_HAS_VNI == 0 || frame.len() < ETHERNET {
         return Err(Cause::Malformed);
     }

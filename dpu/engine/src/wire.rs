@@ -16,12 +16,8 @@ use crate::worker::{Instruction, Share};
 const LOAD_SPI: &[Instruction] = &[(BPF_LD | BPF_W | BPF_ABS, 0, 0, 0)];
 const LOAD_SPI_BEHIND_IPV4: &[Instruction] =
     &[(BPF_LDX | BPF_B | BPF_MSH, 0, 0, 0), (BPF_LD | BPF_W | BPF_IND, 0, 0, 0)];
-pub const KINDS: [(bool, Encapsulation); 4] = [
-    (false, Encapsulation::Udp),
-    (true, Encapsulation::Udp),
-    (false, Encapsulation::Raw),
-    (true, Encapsulation::Raw),
-];
+pub const KINDS: [(bool, Encapsulation); 4] =
+    [(false, Encapsulation::Udp), (true, Encapsulation::Udp), (false, Encapsulation::Raw), (true, Encapsulation::Raw)];
 
 pub struct Wire {
     pub socket: Socket,
@@ -34,17 +30,11 @@ pub struct Wire {
 
 impl Wire {
     /// None on a kernel without this address family.
-    pub fn open(
-        (is_v6, encapsulation): (bool, Encapsulation),
-        port: u16,
-        share: Share,
-    ) -> io::Result<Option<Self>> {
+    pub fn open((is_v6, encapsulation): (bool, Encapsulation), port: u16, share: Share) -> io::Result<Option<Self>> {
         let domain = if is_v6 { Domain::IPV6 } else { Domain::IPV4 };
         let (socket, port) = match encapsulation {
             Encapsulation::Udp => (Socket::new(domain, Type::DGRAM, None), port),
-            Encapsulation::Raw => {
-                (Socket::new(domain, Type::RAW, Some(Protocol::from(libc::IPPROTO_ESP))), 0)
-            }
+            Encapsulation::Raw => (Socket::new(domain, Type::RAW, Some(Protocol::from(libc::IPPROTO_ESP))), 0),
         };
         let socket = match socket {
             Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => return Ok(None),
@@ -61,9 +51,7 @@ impl Wire {
             sys::set_option(&socket, SOL_IP, libc::IP_RECVTOS, 1)?;
         }
         match encapsulation {
-            Encapsulation::Raw => {
-                share.filter(&socket, if is_v6 { LOAD_SPI } else { LOAD_SPI_BEHIND_IPV4 })?
-            }
+            Encapsulation::Raw => share.filter(&socket, if is_v6 { LOAD_SPI } else { LOAD_SPI_BEHIND_IPV4 })?,
             Encapsulation::Udp => {
                 sys::set_option(&socket, SOL_UDP, libc::UDP_GRO, 1)?;
                 socket.set_reuse_port(true)?;
@@ -79,11 +67,7 @@ impl Wire {
     }
 
     /// Splits what one receive gave into ESP packets, and gives their outer ECN bits.
-    pub fn packets<'a>(
-        &self,
-        message: &'a mut [u8],
-        control: &Control,
-    ) -> (impl Iterator<Item = &'a mut [u8]>, u8) {
+    pub fn packets<'a>(&self, message: &'a mut [u8], control: &Control) -> (impl Iterator<Item = &'a mut [u8]>, u8) {
         let class = match self.is_v6 {
             true => control.find(SOL_IPV6, libc::IPV6_TCLASS).map(|class| u32::from_ne_bytes(class) as u8),
             false => control.find(SOL_IP, libc::IP_TOS).map(u8::from_ne_bytes),
@@ -92,9 +76,7 @@ impl Wire {
             (false, Encapsulation::Raw, Some(first)) => message.len().min(4 * usize::from(first & 0xf)),
             _ => 0,
         };
-        let size = control
-            .find(SOL_UDP, libc::UDP_GRO)
-            .map_or(message.len(), |size| u32::from_ne_bytes(size) as usize);
+        let size = control.find(SOL_UDP, libc::UDP_GRO).map_or(message.len(), |size| u32::from_ne_bytes(size) as usize);
         (message[ip_header..].chunks_mut(size.max(1)), class.unwrap_or(0) & 3)
     }
 
@@ -118,11 +100,7 @@ impl Wire {
                 .map(|sent| packets.by_ref().take(sent).for_each(drop));
         }
         if let Err(error) = outcome {
-            let cause = if error.raw_os_error() == Some(libc::EMSGSIZE) {
-                Cause::Oversize
-            } else {
-                Cause::SendFailed
-            };
+            let cause = if error.raw_os_error() == Some(libc::EMSGSIZE) { Cause::Oversize } else { Cause::SendFailed };
             burst.tunnel.drops.add(cause, packets.len());
         }
     }
@@ -130,8 +108,7 @@ impl Wire {
     /// Set on the socket, and in this order, because an IPv4 traffic class overwrites the priority.
     fn mark(&self, class: u8, priority: u32) -> io::Result<()> {
         if self.marking.get() != (class, priority) {
-            let (level, name) =
-                if self.is_v6 { (SOL_IPV6, libc::IPV6_TCLASS) } else { (SOL_IP, libc::IP_TOS) };
+            let (level, name) = if self.is_v6 { (SOL_IPV6, libc::IPV6_TCLASS) } else { (SOL_IP, libc::IP_TOS) };
             sys::set_option(&self.socket, level, name, class.into())?;
             sys::set_option(&self.socket, SOL_SOCKET, libc::SO_PRIORITY, priority as i32)?;
             self.marking.set((class, priority));

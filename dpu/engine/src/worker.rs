@@ -51,9 +51,7 @@ impl Share {
     }
 
     pub fn widen(self, socket: &Socket) -> io::Result<()> {
-        for (forced, capped) in
-            [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)]
-        {
+        for (forced, capped) in [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)] {
             // Root in a user namespace may not pass the system's ceiling.
             sys::set_option(socket, SOL_SOCKET, forced, SOCKET_BUFFER)
                 .or_else(|_| sys::set_option(socket, SOL_SOCKET, capped, SOCKET_BUFFER))?;
@@ -81,8 +79,7 @@ impl Workers {
         for index in 0..count as u32 {
             let share = Share { index, of: count as u32 };
             let trunk = trunk::open(attachment.trunk, share)?;
-            let wires =
-                KINDS.into_iter().filter_map(|kind| Wire::open(kind, attachment.esp_port, share).transpose());
+            let wires = KINDS.into_iter().filter_map(|kind| Wire::open(kind, attachment.esp_port, share).transpose());
             let wires = wires.collect::<io::Result<Vec<_>>>()?;
             let (leash, stop) = UnixStream::pair()?;
             let table = Arc::clone(table);
@@ -106,6 +103,7 @@ impl Drop for Workers {
 }
 
 fn work(table: &RwLock<Table>, vxlan_port: u16, trunk: &Socket, wires: &[Wire], stop: &UnixStream) {
+    sys::prefer_batches();
     let mut inbox = Inbox::new(LONGEST_MESSAGE);
     let mut batch = Coalescer::new();
     let mut sealer = Sealer::new(vxlan_port, |burst: Burst| {
@@ -115,9 +113,7 @@ fn work(table: &RwLock<Table>, vxlan_port: u16, trunk: &Socket, wires: &[Wire], 
         }
     });
     let mut sockets = [None; 2 + KINDS.len()];
-    let all = [stop.as_raw_fd(), trunk.as_raw_fd()]
-        .into_iter()
-        .chain(wires.iter().map(|wire| wire.socket.as_raw_fd()));
+    let all = [stop.as_raw_fd(), trunk.as_raw_fd()].into_iter().chain(wires.iter().map(|wire| wire.socket.as_raw_fd()));
     sockets.iter_mut().zip(all).for_each(|(place, socket)| *place = Some(socket));
 
     while let [false, from_trunk, from_wires @ ..] = sys::readable(sockets) {
