@@ -46,6 +46,8 @@ class Login:
 
 
 def saved_login_file() -> Path:
+    if named := os.environ.get("PQSLICE_LOGIN_FILE"):
+        return Path(named)
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "pqslice" / "login.json"
 
 
@@ -75,9 +77,8 @@ def _known_logins() -> Iterator[Login]:
         if login := Login.load(file):
             yield login
     local = settings.load()
-    if os.access(token_file := local.server_dir / "admin.token", os.R_OK) and not local.tls_cert:
-        address = settings.join_address(*settings.host_and_port(local.listen, settings.API_PORT))
-        yield Login(f"http://{address}", Secret(token_file.read_bytes().strip()))
+    if os.access(token_file := local.server_dir / "admin.token", os.R_OK):
+        yield Login(f"unix://{local.run_dir}/api.sock", Secret(token_file.read_bytes().strip()))
 
 
 def path_of(*steps: str) -> str:
@@ -87,8 +88,9 @@ def path_of(*steps: str) -> str:
 class Client:
     def __init__(self, login: Login) -> None:
         self.url = login.url
+        socket = login.url.removeprefix("unix://") if login.url.startswith("unix:///") else None
         try:
-            url = httpx.URL(login.url)
+            url = httpx.URL("http://localhost" if socket else login.url)
         except httpx.InvalidURL:
             url = httpx.URL()
         if url.scheme not in ("http", "https") or not url.host:
@@ -102,7 +104,8 @@ class Client:
         except OSError as error:
             raise BadInput(f"cannot use {login.ca_file} as a CA file: {cause(error)}") from None
         headers = {"Authorization": f"Bearer {login.token.reveal().decode()}"}
-        self._http = httpx.Client(base_url=url, headers=headers, verify=trust, trust_env=url.scheme == "https")
+        local = httpx.HTTPTransport(uds=socket, verify=False) if url.scheme == "http" else None  # never by a proxy
+        self._http = httpx.Client(base_url=url, headers=headers, verify=trust, transport=local)
 
     def close(self) -> None:
         self._http.close()

@@ -3,6 +3,8 @@
 A backend outlives the controller, so `read` must describe everything that an earlier controller left.
 """
 
+import platform
+import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
@@ -45,6 +47,7 @@ class Site:
     esp_port: int
     vxlan_port: int
     run_dir: Path
+    kernel: tuple[int, ...] = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
 
     @property
     def plaintext_is_dropped(self) -> bool:

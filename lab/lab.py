@@ -209,6 +209,7 @@ class Lab:
         port, token = listener.getsockname()[1], (system.home(SERVER) / "state/server/admin.token").read_bytes()
         self._save(Notes(port=port, backend=backend))
         Login(f"http://127.0.0.1:{port}", Secret(token.strip())).save(self._login_file)
+        Login(f"unix://{system.home(SERVER)}/api.sock", Secret(token.strip())).save(system.inside_login)
         self._start_server(listener)
 
     def _start_server(self, listener: socket.socket) -> None:

@@ -51,6 +51,7 @@ def end(pids: Iterable[int], kill: bool = False) -> None:
 class System:
     def __init__(self, name: str) -> None:
         self.name, self.directory = name, LABS / name
+        self.inside_login = self.directory / "inside.json"  # the namespaces cannot reach the API's TCP port
 
     def namespace(self, place: str) -> str:
         return f"pqs-{self.name}@{place}"
@@ -71,7 +72,7 @@ class System:
             ["OVS_RUNDIR", "OVS_DBDIR", "OVS_LOGDIR", "OVS_SYSCONFDIR", "PQSLICE_OVS_RUN_DIR"], str(home)
         )
         own = {"PQSLICE_STATE_DIR": str(home / "state"), "PQSLICE_RUN_DIR": str(home), "PQSLICE_CONFIG": os.devnull}
-        return inherited | ovs | own | {"PQSLICE_LAB": self.name}
+        return inherited | ovs | own | {"PQSLICE_LAB": self.name, "PQSLICE_LOGIN_FILE": str(self.inside_login)}
 
     def inside(self, place: str, *command: str) -> list[str]:
         return ["ip", "netns", "exec", self.namespace(place), *command]

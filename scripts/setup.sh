@@ -37,7 +37,7 @@ install_packages() {
 install_missing_tools() {
     local entry missing=()
     for entry in "${needed[@]}"; do
-        command -v "${entry%%:*}" >/dev/null || missing+=("${entry#*:}")
+        command -v "${entry%%:*}" >/dev/null || [[ $entry == /* && -e ${entry%%:*} ]] || missing+=("${entry#*:}")
     done
     [[ ${#missing[@]} == 0 ]] || install_packages "${missing[@]}"
 }

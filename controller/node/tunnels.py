@@ -125,12 +125,15 @@ class Tunnels:
             if self._channels.get(peer) is channel:
                 await self._carry_out(peer, self._keying(peer).handle_message(message, time.monotonic()))
 
+    async def handle_time(self) -> None:
+        async with self._turn:
+            for peer, keying in list(self._keyings.items()):
+                if keying.next_alarm <= time.monotonic():
+                    await self._carry_out(peer, keying.handle_time(time.monotonic()))
+
     async def keep_time(self) -> NoReturn:
         while True:
-            async with self._turn:
-                for peer, keying in list(self._keyings.items()):
-                    if keying.next_alarm <= time.monotonic():
-                        await self._carry_out(peer, keying.handle_time(time.monotonic()))
+            await self.handle_time()
             soonest = min((keying.next_alarm for keying in self._keyings.values()), default=math.inf)
             await self._alarm.wait(None if soonest == math.inf else max(0, soonest - time.monotonic()))
 

@@ -7,8 +7,10 @@ import logging
 import socket
 import ssl
 from collections.abc import Iterator
+from pathlib import Path
 
 import uvicorn
+from fastapi import FastAPI
 
 from pqslice.common.errors import BadInput, PqsliceError, cause
 from pqslice.common.files import sole_owner
@@ -35,7 +37,10 @@ async def serve(settings: Settings) -> None:
     deployment, service = Deployment(settings.server_dir), Service()
     nodes = Nodes(service, deployment)
     store_socket = settings.run_dir / "store.sock"
-    config = _http_config(settings, service, nodes)
+    app, local_socket = make_app(service, nodes), settings.run_dir / "api.sock"
+    if bool(settings.tls_cert) != bool(settings.tls_key):
+        raise BadInput("--tls-cert and --tls-key go together")
+    config = _http_config(app, settings.tls_cert, settings.tls_key)
 
     async def follow_store() -> None:
         while not store_socket.exists():
@@ -47,13 +52,16 @@ async def serve(settings: Settings) -> None:
             raise PqsliceError(f"ovsdb-server cannot serve {deployment.database}; its own message is above")
         port = host_and_port(deployment.advertised, NODE_PORT)[1]
         log.info("API on %s, nodes on port %d", join_address(*api.getsockname()[:2]), port)
-        http = _Http(config).serve([api])
+        local = socket.socket(socket.AF_UNIX)
+        local.bind(str(local_socket))
+        http = first_to_end(_Http(config).serve([api]), _Http(_http_config(app)).serve([local]))
         await first_to_end(
             listen(None, port, nodes.answer, "nodes"), http, service.keep_assessing(), nodes.keep_certificate_fresh()
         )
 
     with sole_owner(settings.server_dir / "serve.lock", "a server"), _api_socket(settings) as api:
-        store_socket.unlink(missing_ok=True)
+        for left_over in (store_socket, local_socket):
+            left_over.unlink(missing_ok=True)
         await first_to_end(
             keep_trying("store", lambda: deployment.serve_store(store_socket)),
             keep_trying("store", follow_store),
@@ -61,24 +69,22 @@ async def serve(settings: Settings) -> None:
         )
 
 
-def _http_config(settings: Settings, service: Service, nodes: Nodes) -> uvicorn.Config:
-    if bool(settings.tls_cert) != bool(settings.tls_key):
-        raise BadInput("--tls-cert and --tls-key go together")
+def _http_config(app: FastAPI, certificate: Path | None = None, key: Path | None = None) -> uvicorn.Config:
     config = uvicorn.Config(
-        make_app(service, nodes),
+        app,
         log_config=None,
         lifespan="off",
         ws="none",
         server_header=False,
         proxy_headers=False,
-        ssl_certfile=settings.tls_cert,
-        ssl_keyfile=settings.tls_key,
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
     )
     try:
         config.load()
     except (OSError, ssl.SSLError) as error:
         why = "not a PEM certificate with its key" if isinstance(error, ssl.SSLError) else cause(error)
-        raise BadInput(f"cannot use {settings.tls_cert} and {settings.tls_key}: {why}") from None
+        raise BadInput(f"cannot use {certificate} and {key}: {why}") from None
     return config
 
 

@@ -33,6 +33,7 @@ class State:
     output_mark: int | None = None
     offload: Offload = "none"
     device: int = 0
+    names_direction: bool = field(default=False, compare=False)  # which kernels know from 6.10 on
     key: Secret | None = field(default=None, compare=False)  # never read back
     usage: Usage = field(default=Usage(), compare=False)
 

@@ -124,13 +124,16 @@ def state(
 ) -> State:
     direction: Direction = "out" if generation else "in"
     window = OUTBOUND_WINDOW if generation else SOFTWARE_WINDOW if offload == "none" else HARDWARE_WINDOW
+    # An offloaded SA says which way it goes, as iproute2's does, and then an outbound one may have no window.
+    names_direction = offload != "none" and site.kernel >= (6, 10)
     return State(
         *_ends(tunnel.route, direction),
         spi=spi,
         reqid=reqid(tunnel.tag, generation),
         direction=direction,
         epoch=epoch,
-        replay_window=window,
+        replay_window=0 if generation and names_direction else window,
+        names_direction=names_direction,
         udp_port=site.esp_port if tunnel.route.encapsulation == "udp" else None,
         output_mark=None if site.pool or generation else mark_of(tunnel.tag),
         offload=offload,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from ipaddress import ip_address
-from socket import AF_INET, AF_INET6, IPPROTO_ESP, IPPROTO_UDP
+from socket import AF_INET, AF_INET6, IPPROTO_ESP, IPPROTO_UDP, htonl, ntohl
 
 from pqslice.dpu.backend import Address, Offload
 from pqslice.dpu.kernel.objects import Direction, Policy, State, Usage
@@ -23,6 +23,7 @@ class Attribute(IntEnum):
     REPLAY_ESN_VAL = 23
     OFFLOAD_DEV = 28
     SET_MARK = 29
+    SA_DIR = 33
 
 
 # destination, source, destination port and mask, source port and mask, family, prefixes, protocol, interface
@@ -65,10 +66,12 @@ def new_state(state: State) -> Message:
     if state.offload != "none":
         flags = (state.direction == "in") * _OFFLOAD_INBOUND | (state.offload == "packet") * _OFFLOAD_PACKET
         attributes[Attribute.OFFLOAD_DEV] = _OFFLOAD.pack(state.device, flags)
+    if state.names_direction:
+        attributes[Attribute.SA_DIR] = bytes([1 + _DIRECTIONS.index(state.direction)])
     # The selector stays empty: some drivers would apply it to the packet before decrypting it.
     identity = (b"", state.destination.packed, state.spi.to_bytes(4, "big"), IPPROTO_ESP, state.source.packed)
     # The epoch rides in `seq`, which the kernel keeps and otherwise uses only to answer its own requests.
-    settings = (state.epoch & 0xFFFFFFFF, state.reqid, family, _TRANSPORT, _ESN)
+    settings = (htonl(state.epoch & 0xFFFFFFFF), state.reqid, family, _TRANSPORT, _ESN)
     return Message(NEW_STATE, STATE.pack(*identity, _NO_LIMITS, *[0] * 6, *settings), attributes)
 
 
@@ -93,7 +96,7 @@ def read_state(message: Message) -> State | None:
         spi=int.from_bytes(spi, "big"),
         reqid=reqid,
         direction="in" if flags & _OFFLOAD_INBOUND else "out",
-        epoch=epoch,
+        epoch=ntohl(epoch),
         replay_window=_number(attributes.get(Attribute.REPLAY_ESN_VAL), 20) or 0,
         udp_port=int.from_bytes(attributes.get(Attribute.ENCAP, b"")[4:6], "big") or None,
         output_mark=_number(attributes.get(Attribute.SET_MARK)),

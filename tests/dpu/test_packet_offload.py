@@ -1,0 +1,178 @@
+"""The real reconciler, exchange and kernel backend on the model of the card, crashing at any step."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from ipaddress import ip_address, ip_interface
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+from card_model import Card, Crash
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pqslice.common.secret import Secret
+from pqslice.controller.node import wanted
+from pqslice.controller.node.data_path import DataPath
+from pqslice.controller.node.disk import Memory
+from pqslice.controller.node.tunnels import Tunnels
+from pqslice.controller.protocol import Intent
+from pqslice.controller.topology.model import Node
+from pqslice.dpu.backend import Site
+from pqslice.dpu.kernel import plan
+from pqslice.dpu.kernel.backend import KernelBackend
+from pqslice.dpu.links import Link
+from pqslice.pqc import messages
+from pqslice.pqc.actions import Send
+from pqslice.pqc.exchange import Keying
+
+NODE = Node(address="192.0.2.1", tunnel_pool="198.18.1.0/24", offload="packet")
+SITE = Site(NODE.address, "p0", NODE.tunnel_pool, "packet", False, False, 14500, 14789, Path())
+UPLINK = Link("p0", 2, addresses=(ip_interface("192.0.2.1/24"),))
+PEER = {"address": "192.0.2.2", "control_address": "192.0.2.2", "pool": None, "fingerprint": "f", "encapsulation": "raw"}
+EVENTS = [("toggle", 1), ("toggle", 2), ("rekey", 1), ("rekey", 2), ("flap", 0), ("restart", 0)]
+
+
+class Switch:
+    """OVS with tc offload. The card's copy of a flow goes only when the datapath is purged."""
+
+    def __init__(self, card):
+        self.card, self.wanted, self.numbers = card, set(), {wanted.VXLAN: 1}
+        self.attach, self.detach, self.inspect, self.openflow = AsyncMock(return_value={}), AsyncMock(), AsyncMock(), AsyncMock()
+        self.bridge = SimpleNamespace(ports={}, setting=lambda _: str(card.hw_offload), set_setting=self.set_setting)
+
+    async def set_setting(self, *_):
+        if not self.card.hw_offload:
+            self.card.hw_offload = True
+            self.card.step()
+
+    async def program(self, slices, _):
+        self.wanted = {(each.carrier.local, each.carrier.remote) for part in slices for each in part.tunnels}
+        if self.wanted - self.card.flows:
+            self.card.flows |= self.wanted
+            self.card.step()
+
+    async def purge(self):
+        self.card.flows = set(self.wanted)
+        self.card.flapped &= bool(self.wanted)
+        self.card.step()
+
+    async def empty(self):
+        self.wanted = set()
+        await self.purge()
+
+
+class World:
+    def __init__(self, backend):
+        self.card, self.backend, self.slices, self.revision = Card(), backend, {}, 0
+        self.memory, self.peer, self.path = Memory(node=NODE, backend="kernel"), Keying("b", "a"), None
+
+    def intent(self):
+        def part(number, demand):
+            fixed = {"mtu": 1400, "dscp": 0, "bandwidth": {}, "security": {"kem": "ML-KEM-512"}, "endpoints": {}}
+            own = {"name": f"s{number}", "vni": number, "rekey_demand": demand, "address": f"198.18.1.{number}"}
+            return fixed | own | {"tunnels": {"b": {"address": "192.0.2.2"}}}
+
+        slices = {f"id{number}": part(number, demand) for number, demand in self.slices.items()}
+        return Intent(revision=self.revision, node=NODE, peers={"b": PEER}, slices=slices)
+
+    async def start(self):
+        backend, self.inbox = self.backend(SITE, self.card, lambda _: UPLINK.index), []
+        links = AsyncMock(all=AsyncMock(return_value={"p0": UPLINK}))
+        disk = SimpleNamespace(save=lambda memory: setattr(self, "memory", memory))
+        tunnels, guarantees = Tunnels("a", backend, Mock()), AsyncMock(queued=False)
+        self.path = DataPath("a", NODE, disk, self.memory, links, Switch(self.card), backend, tunnels, Mock(), Mock(), guarantees, Mock())
+        self.channel = SimpleNamespace(binding=Secret(b"binding"), send=self.inbox.append)
+        await tunnels.handle_channel("b", self.channel)
+        await self.deliver(self.peer.handle_channel(self.channel.binding))
+
+    async def deliver(self, actions):
+        for action in actions:
+            if isinstance(action, Send):
+                await self.path.tunnels.handle_message("b", self.channel, action.message)
+
+    async def converge(self):
+        if self.path is None:
+            await self.start()
+        intent = self.intent()
+        for _ in range(3):
+            self.path._next_audit = 0
+            await self.path._reconcile(intent)
+            self.peer.handle_intent({each.slice: tunnel.policy for each, tunnel in self.path.applied.tunnels.items()}, {}, 0)
+            await self.path.tunnels.handle_time()
+            while self.inbox:
+                await self.deliver(self.peer.handle_message(messages.decode(self.inbox.pop(0)), time.monotonic()))
+
+    async def live(self, event, number, crash_after):
+        self.revision += 1
+        if event == "toggle" and self.slices.pop(number, None) is None:
+            self.slices[number] = 0
+        elif event == "rekey" and number in self.slices:
+            self.slices[number] = self.revision
+        elif event == "flap":
+            self.card.flap()
+        elif event == "restart":
+            self.path = None
+        self.card.steps_to_crash = crash_after
+        with contextlib.suppress(Crash):
+            await self.converge()
+            self.card.steps_to_crash = None
+            return
+        self.path = None
+
+
+def violations(script, backend=KernelBackend):
+    async def play():
+        world = World(backend)
+        for (event, number), crash_after in script:
+            await world.live(event, number, crash_after)
+        await world.converge()
+        card, flows = world.card, {(ip_address(f"198.18.1.{n}"), ip_address("192.0.2.2")) for n in world.slices}
+        if not card.violations:
+            assert card.flows >= flows and not card.flapped and all(len(card.encrypting(flow)) == 1 for flow in flows)
+            assert len(plan.by_tag(card.sad.values(), card.spd.values())) == len(flows)
+        return card.violations
+
+    return asyncio.run(play())
+
+
+def crash_everywhere(backend):
+    life = [("toggle", 1), ("toggle", 2), ("rekey", 1), ("flap", 0), ("toggle", 1)]
+    for crashing in range(len(life)):
+        for step in range(18):
+            yield from violations([(event, step if index == crashing else None) for index, event in enumerate(life)], backend)
+
+
+@settings(max_examples=80)
+@given(st.lists(st.tuples(st.sampled_from(EVENTS), st.none() | st.integers(0, 14)), max_size=8))
+def test_the_card_never_refuses_and_never_leaks(script):
+    assert violations(script) == []
+
+
+def test_nor_with_a_crash_after_each_step_of_each_change():
+    assert list(crash_everywhere(KernelBackend)) == []
+
+
+class PolicyBeforeSa(KernelBackend):
+    async def _add_state(self, tag, generation, spi, key, epoch):
+        state = plan.state(SITE, self._tunnels[tag], generation, spi, key, epoch, "packet", UPLINK.index)
+        await self._put_policy(plan.policy_for(SITE, tag, state))
+        return await super()._add_state(tag, generation, spi, key, epoch)
+
+
+class OneReqid(KernelBackend):
+    async def _add_state(self, tag, generation, *rest):
+        return await super()._add_state(tag, min(generation, 1), *rest)
+
+
+class NoFlushAfterFlap(KernelBackend):
+    async def prepare(self, forwarding):
+        return await super().prepare(dataclasses.replace(forwarding, in_hardware=False))
+
+
+@pytest.mark.parametrize(("backend", "symptom"), [(PolicyBeforeSa, "in clear"), (OneReqid, "reqid"), (NoFlushAfterFlap, "tc rules")])
+def test_the_model_catches_a_seeded_bug(backend, symptom):
+    assert symptom in next(crash_everywhere(backend))

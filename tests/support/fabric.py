@@ -1,0 +1,109 @@
+"""A lab, as the tests handle it."""
+
+import contextlib
+import itertools
+import json
+import os
+import socket
+
+import httpx
+
+from pqslice.common.namespaces import run_in
+from pqslice.controller.topology.reader import read_topology
+from pqslice.lab.lab import Lab
+from support import PATIENCE, eventually, pqslice
+
+_numbers = itertools.count()
+
+
+def unique_name():
+    return f"t{os.getpid()}-{next(_numbers)}"
+
+
+def pair(port, a="a", b="b", **keys):
+    """A slice between two nodes. Every such slice has the same addresses."""
+    ends = {"one": (a, 1), "two": (b, 2)}
+    return keys | {
+        "endpoints": {
+            name: {"node": node, "port": f"pf0vf{port}", "ip": [f"10.0.0.{n}/24", f"fd00::{n}/64"], "mac": f"02:00:00:00:00:0{n}"}
+            for name, (node, n) in ends.items()
+        }
+    }
+
+
+def two_nodes(slices, **keys):
+    nodes = {"a": {"address": "192.0.2.1", "tunnel_pool": "198.18.1.0/24"}, "b": {"address": "192.0.2.2"}}
+    return {"name": "test", "nodes": nodes, "slices": slices} | keys
+
+
+class Fabric:
+    def __init__(self, name):
+        self.lab = Lab(name)
+        self.system = self.lab.system
+
+    @classmethod
+    @contextlib.contextmanager
+    def up(cls, topology, backend="engine"):
+        fabric = cls(unique_name())
+        fabric.lab.up(read_topology(json.dumps(topology).encode()), backend, 3 * PATIENCE, lambda _: None)
+        try:
+            with fabric.client(fabric.lab.login.token.reveal().decode()) as fabric.api:
+                yield fabric
+            assert "Traceback" not in fabric.logs(), fabric.logs()
+        finally:
+            fabric.lab.down()
+
+    def client(self, token):
+        headers = {"Authorization": f"Bearer {token}"}
+        return httpx.Client(base_url=self.lab.login.url + "/api/v1", headers=headers, timeout=4 * PATIENCE, trust_env=False)
+
+    def cli(self, *arguments, **options):
+        return pqslice(*arguments, PQSLICE_LAB=self.system.name, **options)
+
+    def logs(self):
+        return "\n".join(f"== {log}\n{log.read_text()}" for log in sorted(self.system.directory.glob("*/*.log")))
+
+    def write(self, method, path, body=None, **query):
+        """Returns once the change is up, and the lab has its ports."""
+        reply = self.api.request(method, path, json=body, params={"wait": PATIENCE, "adopt": True} | query)
+        assert reply.status_code in (200, 201, 204), f"{reply.text}\n{self.status()['warnings']}"
+        self.lab.settle()
+        return reply
+
+    def apply(self, topology):
+        self.write("PUT", "/topology", topology, prune=True, wait=0)
+        self.until_healthy()
+        self.lab.settle()
+
+    def status(self):
+        return self.api.get("/status").json()
+
+    def until(self, condition):
+        def explain():
+            status = self.status()
+            return json.dumps([status["warnings"], status["nodes"], [each for each in status["tunnels"] if each["state"] != "up"]], indent=1)
+
+        return eventually(lambda: condition(status := self.status()) and status, explain)
+
+    def until_healthy(self):
+        return self.until(lambda now: now["healthy"] and all(n["applied_revision"] == now["revision"] for n in now["nodes"]))
+
+    def until_warned(self, *codes):
+        return self.until(lambda now: sorted(each["code"] for each in now["warnings"]) == sorted(codes))
+
+    def tunnel(self, name):
+        (found,) = self.api.get("/tunnels", params={"slice": name}).json()["items"]
+        return found
+
+    def run(self, target, *command, **options):
+        return self.system.run(self.lab.place_of(target), *command, **options)
+
+    def pings(self, target, address, *options):
+        return " 0% packet loss" in self.run(target, "ping", "-c1", f"-W{PATIENCE / 40}", *options, address, check=False)
+
+    def flows(self, node):
+        return self.run(node, "ovs-ofctl", "-O", "OpenFlow14", "--no-stats", "--sort", "dump-flows", "pqs-br")
+
+    def socket(self, target, *kind):
+        place = target if target.startswith("@") else self.lab.place_of(target)
+        return run_in(self.system.namespace(place), lambda: socket.socket(*kind))

@@ -1,0 +1,144 @@
+"""Frames in and out of namespaces, and the leak detector."""
+
+import contextlib
+import socket
+import struct
+import threading
+import time
+from collections import defaultdict
+
+from support import PATIENCE, eventually
+
+EVERYTHING = 3
+ETHERTYPE = 0x88B7
+CANARY = b"tenant-secret-"
+ESP_PORT, CHANNEL_PORT = 14500, 7472
+_SO_RCVBUFFORCE, _SOL_PACKET, _PACKET_STATISTICS = 33, 263, 6
+
+
+def frame(payload, to="ff:ff:ff:ff:ff:ff", source="02:00:00:00:00:01"):
+    return (bytes.fromhex((to + source).replace(":", "")) + ETHERTYPE.to_bytes(2, "big") + CANARY + payload).ljust(60, b".")
+
+
+class Tap:
+    """Keeps every frame that arrives on an interface, or on any of a namespace's."""
+
+    def __init__(self, fabric, target, interface="eth0"):
+        self.socket = fabric.socket(target, socket.AF_PACKET, socket.SOCK_RAW, socket.htons(EVERYTHING))
+        self.socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 128 << 20)
+        if interface:
+            self.socket.bind((interface, EVERYTHING))
+        self._frames = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.socket.close()
+
+    def send(self, packet):
+        self.socket.send(bytes(packet))
+
+    @property
+    def frames(self):
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                raw, (_, _, kind, *_) = self.socket.recvfrom(1 << 16, socket.MSG_DONTWAIT)
+                if kind != socket.PACKET_OUTGOING:
+                    self._frames.append(raw)
+        assert struct.unpack("II", self.socket.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))[1] == 0, "the tap overflowed"
+        return self._frames
+
+    def heard(self, text):
+        return sum(text in each for each in self.frames)
+
+
+def passes(sender, receiver, packet, mac="02:00:00:00:00:01"):
+    """Whether the packet arrives. A marker follows it down the same path, so that a no needs no waiting."""
+    marker, before = str(time.monotonic_ns()).encode(), len(receiver.frames)
+    sender.send(packet)
+    sender.send(frame(marker, source=mac))
+    eventually(lambda: receiver.heard(marker))
+    return any(each.endswith(bytes(packet)[18:]) for each in receiver.frames[before:])
+
+
+class Stream:
+    """Numbered frames both ways between a slice's two endpoints, for as long as the block runs."""
+
+    MACS = ("02:00:00:00:00:01", "02:00:00:00:00:02")
+
+    def __init__(self, fabric, name, per_second=500):
+        self._taps = [Tap(fabric, f"{name}/{end}") for end in ("one", "two")]
+        self._pause, self._stop, self._label = 1 / per_second, threading.Event(), name.encode() + b"#"
+        self._thread = threading.Thread(target=self._send)
+        self.sent = 0
+
+    def _send(self):
+        while not self._stop.wait(self._pause):
+            for tap, source, to in zip(self._taps, self.MACS, reversed(self.MACS), strict=True):
+                tap.send(frame(self._label + b"%08d" % self.sent, to, source))
+            self.sent += 1
+
+    def _received(self, tap):
+        return [int(each.partition(self._label)[2][:8]) for each in tap.frames if self._label in each]
+
+    def wait_for(self, count):
+        target = self.sent + count
+        eventually(lambda: self.sent >= target)
+
+    def __enter__(self):
+        self._thread.start()
+        self.wait_for(10)
+        return self
+
+    def __exit__(self, *_):
+        self.wait_for(10)
+        self._stop.set()
+        self._thread.join()
+        deadline = time.monotonic() + PATIENCE / 10
+        while time.monotonic() < deadline and any(self.sent - 1 not in self._received(tap) for tap in self._taps):
+            time.sleep(0.02)
+        received = [self._received(tap) for tap in self._taps]
+        self.lost = sum(self.sent - len(set(each)) for each in received)
+        self.repeated = sum(len(each) - len(set(each)) for each in received)
+        for tap in self._taps:
+            tap.socket.close()
+
+
+class Wire:
+    """Sorts underlay frames into ESP, our TLS, the nodes' own traffic, and leaks."""
+
+    def __init__(self, frames, node_addresses):
+        self._nodes = {socket.inet_pton(socket.AF_INET6 if ":" in each else socket.AF_INET, each) for each in node_addresses}
+        self.spis = defaultdict(set)  # by source address
+        self.raw_esp = self.udp_esp = self.tls = 0
+        self.classes = set()
+        self.leaks = [each for each in frames if CANARY in each or not self._is_allowed(each)]
+
+    def _is_allowed(self, raw):
+        kind, packet = raw[12:14].hex(), raw[14:]
+        if kind == "0806":
+            return self._is_underlay(packet[14:18])
+        if kind == "0800":
+            protocol, source, body, traffic_class = packet[9], packet[12:16], packet[4 * (packet[0] & 15) :], packet[1]
+        elif kind == "86dd":
+            protocol, source, body, traffic_class = packet[6], packet[8:24], packet[40:], int.from_bytes(packet[:2], "big") >> 4 & 255
+            if protocol == 0:
+                protocol, body = body[0], body[8 + 8 * body[1] :]
+        else:
+            return False
+        ports = struct.unpack("!HH", body[:4])
+        if protocol == 50 or (protocol == 17 and ports == (ESP_PORT, ESP_PORT)):
+            self.raw_esp, self.udp_esp = self.raw_esp + (protocol == 50), self.udp_esp + (protocol == 17)
+            address = socket.inet_ntop(socket.AF_INET if len(source) == 4 else socket.AF_INET6, source)
+            self.spis[address].add("0x" + body[0 if protocol == 50 else 8 :][:4].hex())
+            self.classes.add(traffic_class)
+            return self._is_underlay(source)
+        if protocol == 6 and CHANNEL_PORT in ports:
+            self.tls += 1
+            return source in self._nodes and b'"type"' not in body
+        return protocol in (1, 58) and self._is_underlay(source)
+
+    def _is_underlay(self, address):
+        pools = (bytes([198, 18]), bytes.fromhex("20010db8"))
+        return address in self._nodes or address.startswith((*pools, b"\xfe\x80")) or not any(address)

@@ -1,0 +1,239 @@
+"""The kernel backend under the real controller. Every kind of node shares a slice with every other."""
+
+import contextlib
+import itertools
+import json
+import socket
+import subprocess
+from ipaddress import ip_address
+
+import pytest
+
+from pqslice.common.namespaces import run_in
+from pqslice.controller.support.frames import send_plaintext_vxlan
+from support import PATIENCE, PQSLICE, eventually
+from support.fabric import Fabric, pair
+from support.traffic import CANARY, Stream, Tap, Wire, frame
+
+NODES = ["pool-1", "pool-2", "bare-3", "bare-4", "engine-5"]
+SLICES = {"pooled": NODES[:2], "pooled-too": NODES[:2], "marked": NODES[2:4], "marked-too": NODES[2:4]}
+SCHEMES = ["pooled", "marked"]
+VXLAN = 14789
+
+
+def topology(version):
+    def node(number, name):
+        address, pool = (f"192.0.2.{number}", f"198.18.{number}.0/24") if version == 4 else (f"2001:db8::{number}", f"2001:db8:{number}::/64")
+        return {"address": address, "tunnel_pool": pool if "pool" in name else None, "backend": "engine" if "engine" in name else "auto"}
+
+    everyone = {name: {"node": name, "port": "pf0vf9", "ip": f"10.0.0.{number}/24"} for number, name in enumerate(NODES, 1)}
+    slices = {name: pair(port, *nodes, mtu=600, dscp=46 * (port % 2)) for port, (name, nodes) in enumerate(SLICES.items())}
+    for endpoint in (each for entry in slices.values() for each in entry["endpoints"].values()):
+        endpoint["ip"] = endpoint["ip"][0]
+    nodes = {name: node(number, name) for number, name in enumerate(NODES, 1)}
+    return {"name": "test", "nodes": nodes, "slices": slices | {"everyone": {"endpoints": everyone}}}
+
+
+@pytest.fixture(scope="module")
+def fabric():
+    with Fabric.up(topology(4), "auto") as made:
+        yield made
+
+
+@contextlib.contextmanager
+def watched(fabric):
+    """Fails if anything leaks meanwhile."""
+    found = []
+    with Tap(fabric, "@network", None) as tap:
+        yield found
+        found.append(Wire(tap.frames, [node["address"] for node in fabric.status()["nodes"]]))
+    assert not found[0].leaks
+
+
+def every_pair_talks(fabric):
+    with watched(fabric) as wire:
+        for (_, one), (number, _) in itertools.combinations(enumerate(NODES, 1), 2):
+            full_size = fabric.api.get("/slices/everyone").json()["status"]["mtu"] - 28
+            assert fabric.pings(f"everyone/{one}", f"10.0.0.{number}", "-Mdo", f"-s{full_size}", "-p", CANARY.hex())
+        assert all(fabric.pings(f"{name}/one", "10.0.0.2") for name in SLICES)
+    assert wire[0].raw_esp and wire[0].udp_esp
+    assert 46 << 2 in wire[0].classes
+
+
+def xfrm(fabric, node, *words):
+    return fabric.run(node, "ip", "xfrm", *words)
+
+
+def forge(fabric, name, payload):
+    """Plaintext, with all that the receiver's flow matches."""
+    tunnel, vni = fabric.tunnel(name), fabric.api.get(f"/slices/{name}").json()["status"]["vni"]
+    ends = map(ip_address, tunnel["addresses"])
+    run_in(fabric.system.namespace(tunnel["nodes"][0]), lambda: send_plaintext_vxlan(*ends, VXLAN, vni, frame(payload)))
+
+
+def settled(fabric, name, tap):
+    marker = b"marker%d" % len(tap.frames)
+    with Tap(fabric, f"{name}/one") as sender:
+        sender.send(frame(marker))
+    eventually(lambda: tap.heard(marker))
+
+
+def test_auto_takes_the_kernel_and_claims_no_offload_of_a_veth(fabric):
+    status = fabric.until_healthy()
+    for node in status["nodes"]:
+        assert (node["backend"], node["offload"]) == ("engine" if "engine" in node["name"] else "kernel", "none")
+    assert "kept it in software" in fabric.api.get("/nodes/pool-1").json()["offload_reason"]
+    assert {tunnel["offload"] for tunnel in status["tunnels"]} == {"none"}
+    assert "flag esn" in xfrm(fabric, "pool-1", "state", "list", "nokeys")
+
+
+def test_every_pairing_over_ipv4(fabric):
+    every_pair_talks(fabric)
+
+
+def test_tcp_between_a_kernel_and_the_engine(fabric):
+    with fabric.socket("everyone/engine-5") as listener, fabric.socket("everyone/pool-1") as client:
+        listener.bind(("", 80))
+        listener.listen()
+        client.settimeout(PATIENCE)
+        client.connect(("10.0.0.5", 80))
+        with listener.accept()[0] as server:
+            server.settimeout(PATIENCE)
+            for one, other in [(client, server), (server, client)]:
+                one.sendall(content := bytes(range(256)) * 200)
+                assert other.makefile("rb").read(len(content)) == content
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_rekeys_lose_nothing_and_a_twin_slice_hears_nothing(fabric, name):
+    before = fabric.tunnel(name)
+    with watched(fabric) as wire, Tap(fabric, f"{name}-too/two") as twin:
+        with Stream(fabric, name, 100) as stream:
+            for _ in range(8):
+                assert fabric.api.post(f"/slices/{name}/rekey", params={"wait": PATIENCE}).status_code == 200
+        settled(fabric, f"{name}-too", twin)
+        assert not twin.heard(name.encode() + b"#")
+    assert (stream.lost, stream.repeated) == (0, 0)
+    assert fabric.tunnel(name)["epoch"] == before["epoch"] + 8
+    assert len(wire[0].spis[before["addresses"][0]]) > 4
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_one_slices_key_cannot_carry_anothers_vni(fabric, name):
+    tunnel, (own, other) = fabric.tunnel(name), (fabric.api.get(f"/slices/{each}").json()["status"]["vni"] for each in (name, f"{name}-too"))
+    sender, (source, destination) = tunnel["nodes"][0], tunnel["addresses"]
+    send_flow = next(line for line in fabric.flows(sender).splitlines() if f"set_field:{own:#x}->tun_id" in line)
+    with (
+        Tap(fabric, f"{name}/two") as right,
+        Tap(fabric, f"{name}-too/two") as wrong,
+        fabric.socket(sender, socket.AF_INET, socket.SOCK_DGRAM) as inside,
+    ):
+        if name == "marked":
+            inside.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, int(send_flow.split("->pkt_mark")[0].rpartition(":")[2], 16))
+        inside.bind((source, 0))
+        for vni, payload in [(other, b"smuggled"), (own, b"honest")]:
+            inside.sendto(b"\x08\0\0\0" + (vni << 8).to_bytes(4, "big") + frame(payload), (destination, VXLAN))
+        eventually(lambda: right.heard(b"honest"))
+        settled(fabric, f"{name}-too", wrong)
+        assert not wrong.heard(b"smuggled") and not right.heard(b"smuggled")
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_forged_plaintext_is_dropped(fabric, name):
+    with Tap(fabric, f"{name}/two") as tap, Tap(fabric, SLICES[name][1], "p0") as uplink:
+        forge(fabric, name, b"forged")
+        eventually(lambda: uplink.heard(b"forged"))
+        settled(fabric, name, tap)
+        assert not tap.heard(b"forged")
+
+
+def selftest(fabric, report):
+    command = fabric.system.inside("pool-2", PQSLICE, "selftest", "--respond", f"--timeout={PATIENCE}")
+    with subprocess.Popen(command, env=fabric.system.environment("pool-2"), stderr=subprocess.PIPE, text=True) as responder:
+        assert "Ready" in responder.stderr.readline()
+        fabric.write("PATCH", "/slices/selftest.pool-2", {"mtu": 576})
+        fabric.run("pool-1", PQSLICE, "selftest", "--peer=pool-2", "--yes", f"--timeout={PATIENCE}", f"--report={report}", check=False)
+        assert responder.wait(PATIENCE) == 0
+    return json.loads(report.read_text())
+
+
+def test_selftest_notices_a_node_that_accepts_plaintext(fabric, tmp_path):
+    hole = ["dir", "in", "src", "0.0.0.0/0", "dst", "0.0.0.0/0", "proto", "udp"]
+    xfrm(fabric, "pool-1", "policy", "add", *hole, "priority", "1", "action", "allow")
+    try:
+        report = selftest(fabric, tmp_path / "report.json")
+    finally:
+        xfrm(fabric, "pool-1", "policy", "delete", *hole)
+    verdicts = {result["check"]: result["verdict"] for result in report["results"]}
+    assert verdicts.pop("forged plaintext") == "failed", report
+    assert set(verdicts.values()) == {"passed"} and not report["clears_packet_offload"], report
+    fabric.until_healthy()
+
+
+def test_a_dead_controller_costs_nothing_and_its_guards_stay(fabric):
+    foreign = ["src", "192.0.2.3", "dst", "192.0.2.77", "proto", "esp", "spi", "0x777"]
+    xfrm(fabric, "bare-3", "state", "add", *foreign, "reqid", "1", "aead", "rfc4106(gcm(aes))", "0x" + "11" * 36, "128")
+    xfrm(fabric, "bare-3", "policy", "add", "dir", "out", "dst", "192.0.2.77", "tmpl", "proto", "esp", "reqid", "1")
+    epoch = fabric.tunnel("marked")["epoch"]
+    with watched(fabric), Stream(fabric, "marked", 20) as stream:
+        fabric.lab.stop("bare-3", "controller", kill=True)
+        assert fabric.pings("everyone/bare-3", "10.0.0.5")
+        with fabric.socket("bare-3", socket.AF_INET, socket.SOCK_DGRAM) as udp:
+            with pytest.raises(PermissionError):
+                udp.sendto(CANARY, ("192.0.2.4", VXLAN))
+            assert udp.connect_ex(("192.0.2.4", 4789)) == 0
+        fabric.lab.start("bare-3", "controller")
+        eventually(lambda: fabric.tunnel("marked")["epoch"] > epoch)
+        fabric.until_healthy()
+    assert stream.lost == 0
+    assert "0x00000777" in xfrm(fabric, "bare-3", "state") and "192.0.2.77" in xfrm(fabric, "bare-3", "policy")
+
+
+def test_flushed_sas_leak_nothing_and_come_back(fabric):
+    epoch = fabric.tunnel("pooled")["epoch"]
+    with watched(fabric), Stream(fabric, "pooled", 20):
+        xfrm(fabric, "pool-1", "state", "flush")
+        eventually(lambda: fabric.tunnel("pooled")["epoch"] > epoch)
+        fabric.until_healthy()
+    assert fabric.pings("pooled/one", "10.0.0.2")
+
+
+def test_a_deleted_slice_leaves_nothing(fabric):
+    def holdings():
+        policies, states = xfrm(fabric, "pool-2", "policy"), xfrm(fabric, "pool-2", "state", "list", "nokeys")
+        meters = fabric.run("pool-2", "ovs-ofctl", "-O", "OpenFlow14", "dump-meters", "pqs-br")
+        return policies.count("dir "), states.count("proto esp"), meters.count("meter="), fabric.flows("pool-2").count("\n")
+
+    eventually(lambda: holdings()[1] == 2 * 6)
+    before = holdings()
+    fabric.write("POST", "/slices", pair(8, *NODES[:2], bandwidth={"max": "10M"}) | {"name": "brief"})
+    assert fabric.pings("brief/one", "10.0.0.2") and all(now > then for now, then in zip(holdings(), before, strict=True))
+    fabric.write("DELETE", "/slices/brief")
+    assert holdings() == before
+
+
+def test_hw_offload_without_packet_offload_stops_the_tunnels(fabric):
+    fabric.run("bare-4", "ovs-vsctl", "set", "Open_vSwitch", ".", "other_config:hw-offload=true")
+    fabric.until_warned("hw_offload")
+    assert "tun_id" not in fabric.flows("bare-4")
+    fabric.run("bare-4", "ovs-vsctl", "remove", "Open_vSwitch", ".", "other_config", "hw-offload")
+    fabric.until_healthy()
+
+
+def test_an_explicit_offload_that_the_device_lacks_leaves_the_tunnel_down(fabric):
+    for mode in ("crypto", "packet"):
+        wanted = topology(4)
+        wanted["nodes"]["pool-2"]["offload"] = mode
+        fabric.api.put("/topology", json=wanted).raise_for_status()
+        reason = f"cannot give {mode} offload"
+        eventually(lambda: reason in fabric.tunnel("pooled").get("reason", ""))  # noqa: B023
+        assert fabric.tunnel("pooled")["state"] == "down" and "tun_id" not in fabric.flows("pool-2")
+
+
+def test_every_pairing_over_ipv6(fabric):
+    fabric.apply(topology(6))
+    every_pair_talks(fabric)
+    with Tap(fabric, "pooled/two") as tap:
+        forge(fabric, "pooled", b"forged")
+        settled(fabric, "pooled", tap)
+        assert not tap.heard(b"forged")

@@ -1,0 +1,109 @@
+"""Set-up, discovery and offload read-back on the kernel's simulated card, which carries no traffic."""
+
+import asyncio
+import json
+import subprocess
+from ipaddress import ip_address, ip_network
+from pathlib import Path
+
+import pytest
+
+from pqslice.common.errors import PqsliceError
+from pqslice.common.secret import Secret
+from pqslice.dpu import devlink
+from pqslice.dpu.backend import BackendError, Forwarding, Route, Site, Tunnel
+from pqslice.dpu.kernel.backend import KernelBackend
+from pqslice.dpu.links import Links
+from pqslice.dpu.port_rates import PortRates
+from pqslice.dpu.representors import detect_mode, find_representors
+from support import pqslice
+
+LOCAL, REMOTE = ip_address("192.0.2.1"), ip_address("192.0.2.2")
+
+
+def sh(command):
+    return subprocess.run(command, shell=True, check=True, capture_output=True, text=True).stdout
+
+
+@pytest.fixture(scope="module")
+def uplink():
+    sh("modprobe netdevsim && echo 1 1 >/sys/bus/netdevsim/new_device")
+    (name,) = (each.name for each in Path("/sys/bus/netdevsim/devices/netdevsim1/net").iterdir())
+    sh(f"ip address add {LOCAL}/24 dev {name} && ip link set {name} up")
+    return name
+
+
+def test_setup_makes_vfs_and_switchdev_once(uplink):
+    arguments = ("dpu", "setup", "--vfs", 3, "--mtu", 9000, "--json")
+    planned = pqslice(*arguments, "--dry-run").json
+    assert "legacy" in sh("devlink dev eswitch show netdevsim/netdevsim1") and not planned["changed"]
+    done = pqslice(*arguments).json
+    assert done["steps"] == planned["steps"] and (done["mode"], done["uplink"]) == ("nic", uplink)
+    assert "switchdev" in sh("devlink dev eswitch show netdevsim/netdevsim1")
+    (link,) = json.loads(sh(f"ip -json link show {uplink}"))
+    assert link["mtu"] == 9000 and len({vf["address"] for vf in link["vfinfo_list"]}) == 3
+    assert pqslice(*arguments).json["steps"] == []
+
+
+def representors(uplink):
+    async def look():
+        async with Links.open() as links:
+            found = await links.all()
+        return find_representors(found, found[uplink], detect_mode(found, found[uplink]))
+
+    return {name: link.name for name, link in asyncio.run(look()).items()}
+
+
+def test_representors_are_found_whatever_they_are_called(uplink):
+    sh(f"ip link set {representors(uplink)['pf0vf1']} name pf0vf2 && ip link add pf0vf7 type veth")
+    found = representors(uplink)
+    assert sorted(found) == ["pf0vf0", "pf0vf1", "pf0vf2"] and found["pf0vf1"] == "pf0vf2"
+
+
+def test_guarantees_become_port_rates(uplink):
+    rates, ports = PortRates(uplink), representors(uplink)
+
+    def shown():
+        return asyncio.run(devlink.show("port", "function", "rate", "show"))["rate"]
+
+    asyncio.run(rates.apply({4: (800_000_000, frozenset([ports["pf0vf0"], ports["pf0vf2"]]))}))
+    assert shown()["netdevsim/netdevsim1/pqslice4"]["tx_share"] == 100_000_000
+    assert [each.get("parent") for each in shown().values()].count("pqslice4") == 2
+    with pytest.raises(PqsliceError, match="is shared"):
+        asyncio.run(rates.apply(dict.fromkeys([4, 5], (8_000_000, frozenset([ports["pf0vf0"]])))))
+    asyncio.run(rates.apply({}))
+    assert "pqslice" not in json.dumps(shown())
+
+
+def keyed(uplink, offload):
+    async def stop():
+        pass
+
+    async def install():
+        backend = KernelBackend(Site(LOCAL, uplink, ip_network("198.18.1.0/24"), offload, True, False, 14500, 14789, Path("/run")))
+        try:
+            capability = await backend.prepare(Forwarding(False, stop))
+            await backend.set_tunnel(Tunnel(1, 1, Route(LOCAL, REMOTE, "raw"), 1400))
+            await backend.add_inbound(1, 0x1000, Secret(b"i" * 36), 1)
+            await backend.set_outbound(1, 0x2000, Secret(b"o" * 36), 1)
+            return capability, (await backend.read()).tunnels[1], sh("cat /sys/kernel/debug/netdevsim/netdevsim1/ports/0/ipsec")
+        finally:
+            await backend.abandon()
+            await backend.close()
+
+    sh("mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug")
+    return asyncio.run(install())
+
+
+def test_crypto_offload_is_read_back(uplink):
+    capability, tunnel, in_device = keyed(uplink, "auto")
+    assert (capability.offload, tunnel.offload) == ("crypto", "crypto")
+    assert capability.why_not_better.startswith("no packet offload: the kernel refused")
+    assert "spi=0x00001000" in in_device and "spi=0x00002000" in in_device
+    assert keyed(uplink, "none")[1].offload == "none"
+
+
+def test_packet_offload_is_refused_cleanly(uplink):
+    with pytest.raises(BackendError, match=r"cannot give packet offload: the kernel refused .*[Oo]ffload"):
+        keyed(uplink, "packet")
+    assert sh("ip xfrm state") == "" and sh("ip xfrm policy").count("action block") == sh("ip xfrm policy").count("dir ") == 4
