@@ -13,7 +13,15 @@ class Crash(BaseException):
 
 
 def selector(policy):
-    return policy.direction, policy.version, policy.port, policy.source, policy.destination, policy.interface, policy.mark
+    return (
+        policy.direction,
+        policy.version,
+        policy.port,
+        policy.source,
+        policy.destination,
+        policy.interface,
+        policy.mark,
+    )
 
 
 class Card:
@@ -52,7 +60,9 @@ class Card:
         return [each for table in tables for each in table.values() if each.device and each.direction == direction]
 
     def _policy_for(self, flow):
-        matching = [each for each in self._offloaded("out", self.spd) if (each.source, each.destination) in (flow, (None, None))]
+        matching = [
+            each for each in self._offloaded("out", self.spd) if (each.source, each.destination) in (flow, (None, None))
+        ]
         return min(matching, key=lambda each: each.priority, default=None)
 
     def _is_clear(self, flow):
@@ -66,7 +76,9 @@ class Card:
 
     def _need_tables(self, direction):
         is_first = not self._offloaded(direction, self.sad, self.spd)
-        self._refuse_if(is_first and self.flows and self.hw_offload, "tables cannot be built under tc rules", errno.EBUSY)
+        self._refuse_if(
+            is_first and self.flows and self.hw_offload, "tables cannot be built under tc rules", errno.EBUSY
+        )
 
     async def add_state(self, state):
         self._refuse_if((state.destination, state.spi) in self.sad, "the SA exists", errno.EEXIST)

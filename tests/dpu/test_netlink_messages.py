@@ -50,7 +50,9 @@ def site_at(local):
 def test_an_sa_and_its_policy(local, remote, direction, encapsulation, tmp_path):
     tunnel = Tunnel(5, 99, Route(ip_address(local), ip_address(remote), encapsulation), 1400)
     state = plan.state(site_at(local), tunnel, int(direction == "out"), 0xC0FFEE, KEY, 7, "packet", LOOPBACK)
-    ends, reqid = (f"src {local} dst {remote}", 0x70050001) if direction == "out" else (f"src {remote} dst {local}", 0x70050000)
+    ends, reqid = (
+        (f"src {local} dst {remote}", 0x70050001) if direction == "out" else (f"src {remote} dst {local}", 0x70050000)
+    )
     command = f"state add {ends} proto esp spi 0xc0ffee reqid {reqid} seq 7 mode transport flag esn"
     command += f" aead rfc4106(gcm(aes)) 0x{KEY.reveal().hex()} 128" + " replay-window 256" * (direction == "in")
     command += f" encap espinudp 14500 14500 {'::' if ':' in local else '0.0.0.0'}" * (encapsulation == "udp")

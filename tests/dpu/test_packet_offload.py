@@ -32,7 +32,13 @@ from pqslice.pqc.exchange import Keying
 NODE = Node(address="192.0.2.1", tunnel_pool="198.18.1.0/24", offload="packet")
 SITE = Site(NODE.address, "p0", NODE.tunnel_pool, "packet", False, False, 14500, 14789, Path())
 UPLINK = Link("p0", 2, addresses=(ip_interface("192.0.2.1/24"),))
-PEER = {"address": "192.0.2.2", "control_address": "192.0.2.2", "pool": None, "fingerprint": "f", "encapsulation": "raw"}
+PEER = {
+    "address": "192.0.2.2",
+    "control_address": "192.0.2.2",
+    "pool": None,
+    "fingerprint": "f",
+    "encapsulation": "raw",
+}
 EVENTS = [("toggle", 1), ("toggle", 2), ("rekey", 1), ("rekey", 2), ("flap", 0), ("restart", 0)]
 
 
@@ -41,7 +47,12 @@ class Switch:
 
     def __init__(self, card):
         self.card, self.wanted, self.numbers = card, set(), {wanted.VXLAN: 1}
-        self.attach, self.detach, self.inspect, self.openflow = AsyncMock(return_value={}), AsyncMock(), AsyncMock(), AsyncMock()
+        self.attach, self.detach, self.inspect, self.openflow = (
+            AsyncMock(return_value={}),
+            AsyncMock(),
+            AsyncMock(),
+            AsyncMock(),
+        )
         self.bridge = SimpleNamespace(ports={}, setting=lambda _: str(card.hw_offload), set_setting=self.set_setting)
 
     async def set_setting(self, *_):
@@ -84,7 +95,9 @@ class World:
         links = AsyncMock(all=AsyncMock(return_value={"p0": UPLINK}))
         disk = SimpleNamespace(save=lambda memory: setattr(self, "memory", memory))
         tunnels, guarantees = Tunnels("a", backend, Mock()), AsyncMock(queued=False)
-        self.path = DataPath("a", NODE, disk, self.memory, links, Switch(self.card), backend, tunnels, Mock(), Mock(), guarantees, Mock())
+        self.path = DataPath(
+            "a", NODE, disk, self.memory, links, Switch(self.card), backend, tunnels, Mock(), Mock(), guarantees, Mock()
+        )
         self.channel = SimpleNamespace(binding=Secret(b"binding"), send=self.inbox.append)
         await tunnels.handle_channel("b", self.channel)
         await self.deliver(self.peer.handle_channel(self.channel.binding))
@@ -101,7 +114,9 @@ class World:
         for _ in range(3):
             self.path._next_audit = 0
             await self.path._reconcile(intent)
-            self.peer.handle_intent({each.slice: tunnel.policy for each, tunnel in self.path.applied.tunnels.items()}, {}, 0)
+            self.peer.handle_intent(
+                {each.slice: tunnel.policy for each, tunnel in self.path.applied.tunnels.items()}, {}, 0
+            )
             await self.path.tunnels.handle_time()
             while self.inbox:
                 await self.deliver(self.peer.handle_message(messages.decode(self.inbox.pop(0)), time.monotonic()))
@@ -143,7 +158,9 @@ def crash_everywhere(backend):
     life = [("toggle", 1), ("toggle", 2), ("rekey", 1), ("flap", 0), ("toggle", 1)]
     for crashing in range(len(life)):
         for step in range(18):
-            yield from violations([(event, step if index == crashing else None) for index, event in enumerate(life)], backend)
+            yield from violations(
+                [(event, step if index == crashing else None) for index, event in enumerate(life)], backend
+            )
 
 
 @settings(max_examples=80)
@@ -173,6 +190,8 @@ class NoFlushAfterFlap(KernelBackend):
         return await super().prepare(dataclasses.replace(forwarding, in_hardware=False))
 
 
-@pytest.mark.parametrize(("backend", "symptom"), [(PolicyBeforeSa, "in clear"), (OneReqid, "reqid"), (NoFlushAfterFlap, "tc rules")])
+@pytest.mark.parametrize(
+    ("backend", "symptom"), [(PolicyBeforeSa, "in clear"), (OneReqid, "reqid"), (NoFlushAfterFlap, "tc rules")]
+)
 def test_the_model_catches_a_seeded_bug(backend, symptom):
     assert symptom in next(crash_everywhere(backend))

@@ -25,7 +25,9 @@ pytestmark = pytest.mark.system
 KEY, SPI, TAG, VNI, ESP_PORT, VXLAN_PORT = bytes(range(100, 136)), 0xC0FFEE, 7, 4242, 14500, 14789
 ADDRESSES = {4: ("192.0.2.1", "192.0.2.2"), 6: ("2001:db8::1", "2001:db8::2")}
 MAC = "02:00:00:00:00:aa"
-every_form = pytest.mark.parametrize("engine", [(v, form) for v in ADDRESSES for form in ("udp", "raw")], indirect=True, ids=str)
+every_form = pytest.mark.parametrize(
+    "engine", [(v, form) for v in ADDRESSES for form in ("udp", "raw")], indirect=True, ids=str
+)
 
 
 class Engine:
@@ -34,7 +36,9 @@ class Engine:
         for place in ("in", "out"):
             system.add_place(place, ipv6__conf__default__accept_dad=0)
         for name in ("trunk", "wire"):
-            system.ip("in", [f"link add {name} address {MAC} up type veth peer name {name} netns {system.namespace('out')}"])
+            system.ip(
+                "in", [f"link add {name} address {MAC} up type veth peer name {name} netns {system.namespace('out')}"]
+            )
             system.ip("out", [f"link set {name} up"])
         for place, (v4, v6) in zip(("in", "out"), zip(*ADDRESSES.values(), strict=True), strict=True):
             system.ip(place, [f"address add {v4}/24 dev wire", f"address add {v6}/64 dev wire nodad"])
@@ -71,7 +75,11 @@ class Engine:
         ends = {"src": self.remote, "dst": self.local}
         protocol = 17 if self.form == "udp" else 50
         outer = IP(**ends, proto=protocol) if self.version == 4 else IPv6(**ends, nh=protocol)
-        self.wire.send(Ether(src="02:00:00:00:00:bb", dst=MAC) / (outer / UDP(sport=ESP_PORT, dport=ESP_PORT) if self.form == "udp" else outer) / esp)
+        self.wire.send(
+            Ether(src="02:00:00:00:00:bb", dst=MAC)
+            / (outer / UDP(sport=ESP_PORT, dport=ESP_PORT) if self.form == "udp" else outer)
+            / esp
+        )
 
     def drops(self):
         dump = self.call("dump")
@@ -94,9 +102,18 @@ def tshark(engine, packets, tmp_path, high, key=KEY):
     sa = f'"IPv{engine.version}","*","*","{SPI:#x}","AES-GCM with 16 octet ICV [RFC4106]","0x{key.hex()}","NULL","","64-bit","{high}"'
     options = [f"uat:esp_sa:{sa}", "esp.enable_encryption_decode:TRUE", "esp.enable_authentication_check:TRUE"]
     subprocess.run([ROOT / "tests/support/newer_tshark.sh", ROOT / "build/tshark"], check=True)
-    command = [ROOT / "build/tshark/tshark", "-r", tmp_path / "wire.pcap", f"-dudp.port=={ESP_PORT},udpencap", f"-dudp.port=={VXLAN_PORT},vxlan", "-Tfields"]
+    command = [
+        ROOT / "build/tshark/tshark",
+        "-r",
+        tmp_path / "wire.pcap",
+        f"-dudp.port=={ESP_PORT},udpencap",
+        f"-dudp.port=={VXLAN_PORT},vxlan",
+        "-Tfields",
+    ]
     fields = ["esp.sequence", "esp.icv_good", "vxlan.vni", "tcp.len"]
-    output = subprocess.check_output([*command, *(f"-o{each}" for each in options), *(f"-e{each}" for each in fields)], text=True)
+    output = subprocess.check_output(
+        [*command, *(f"-o{each}" for each in options), *(f"-e{each}" for each in fields)], text=True
+    )
     return [line.replace("True", "1").replace("False", "0").split("\t") for line in output.splitlines()]
 
 
@@ -109,7 +126,9 @@ def test_tshark_opens_its_packets_on_both_sides_of_two_to_the_32(engine, tmp_pat
     spi = SPI.to_bytes(4, "big")
 
     def sent():
-        return [each for each in engine.wire.frames if spi in each[:70] and len(each) > 1100 and each[6:12].hex(":") == MAC]
+        return [
+            each for each in engine.wire.frames if spi in each[:70] and len(each) > 1100 and each[6:12].hex(":") == MAC
+        ]
 
     eventually(lambda: len(sent()) == 8)
     rows = tshark(engine, sent()[:4], tmp_path, 0) + tshark(engine, sent()[4:], tmp_path, 1)
@@ -137,7 +156,14 @@ def test_bad_packets_are_dropped_and_counted_and_do_not_move_the_window(engine):
     stray = [engine.sealed(b"bad", 11, vni=VNI + 1), b"\1\2\3\4" + good[4:], b"\1\2"]
     for packet in [good, good, altered, far_ahead[:-1], far_ahead[:20], *stray, engine.sealed(b"late", 9)]:
         engine.deliver(packet)
-    expected = {"replayed": 1, "auth_failed": 2, "malformed": 1, "wrong_vni": 1, "loose_unknown_spi": 1, "loose_malformed": 1}
+    expected = {
+        "replayed": 1,
+        "auth_failed": 2,
+        "malformed": 1,
+        "wrong_vni": 1,
+        "loose_unknown_spi": 1,
+        "loose_malformed": 1,
+    }
     eventually(lambda: engine.drops() == expected and engine.trunk.heard(b"late"), engine.drops)
     assert (engine.trunk.heard(b"once"), engine.trunk.heard(b"bad")) == (1, 0)
 

@@ -22,7 +22,12 @@ def eventually(condition, what=None):
 def pqslice(*arguments, status=0, stdin="", program=(PQSLICE,), **environment):
     """As a user runs it, with none of this machine's own settings."""
     clean = {key: value for key, value in os.environ.items() if not key.startswith("PQSLICE_")}
-    defaults = {"PQSLICE_LAB": "none", "PQSLICE_CONFIG": os.devnull, "PQSLICE_STATE_DIR": "/nonexistent", "XDG_CONFIG_HOME": "/nonexistent"}
+    defaults = {
+        "PQSLICE_LAB": "none",
+        "PQSLICE_CONFIG": os.devnull,
+        "PQSLICE_STATE_DIR": "/nonexistent",
+        "XDG_CONFIG_HOME": "/nonexistent",
+    }
     env = clean | defaults | {key: str(value) for key, value in environment.items()}
     done = subprocess.run([*program, *map(str, arguments)], input=stdin, env=env, capture_output=True, text=True)
     assert "Traceback" not in done.stderr and "a bug" not in done.stderr, done.stderr

@@ -25,7 +25,12 @@ def pair(port, a="a", b="b", **keys):
     ends = {"one": (a, 1), "two": (b, 2)}
     return keys | {
         "endpoints": {
-            name: {"node": node, "port": f"pf0vf{port}", "ip": [f"10.0.0.{n}/24", f"fd00::{n}/64"], "mac": f"02:00:00:00:00:0{n}"}
+            name: {
+                "node": node,
+                "port": f"pf0vf{port}",
+                "ip": [f"10.0.0.{n}/24", f"fd00::{n}/64"],
+                "mac": f"02:00:00:00:00:0{n}",
+            }
             for name, (node, n) in ends.items()
         }
     }
@@ -55,7 +60,9 @@ class Fabric:
 
     def client(self, token):
         headers = {"Authorization": f"Bearer {token}"}
-        return httpx.Client(base_url=self.lab.login.url + "/api/v1", headers=headers, timeout=4 * PATIENCE, trust_env=False)
+        return httpx.Client(
+            base_url=self.lab.login.url + "/api/v1", headers=headers, timeout=4 * PATIENCE, trust_env=False
+        )
 
     def cli(self, *arguments, **options):
         return pqslice(*arguments, PQSLICE_LAB=self.system.name, **options)
@@ -81,12 +88,17 @@ class Fabric:
     def until(self, condition):
         def explain():
             status = self.status()
-            return json.dumps([status["warnings"], status["nodes"], [each for each in status["tunnels"] if each["state"] != "up"]], indent=1)
+            return json.dumps(
+                [status["warnings"], status["nodes"], [each for each in status["tunnels"] if each["state"] != "up"]],
+                indent=1,
+            )
 
         return eventually(lambda: condition(status := self.status()) and status, explain)
 
     def until_healthy(self):
-        return self.until(lambda now: now["healthy"] and all(n["applied_revision"] == now["revision"] for n in now["nodes"]))
+        return self.until(
+            lambda now: now["healthy"] and all(n["applied_revision"] == now["revision"] for n in now["nodes"])
+        )
 
     def until_warned(self, *codes):
         return self.until(lambda now: sorted(each["code"] for each in now["warnings"]) == sorted(codes))
@@ -99,7 +111,9 @@ class Fabric:
         return self.system.run(self.lab.place_of(target), *command, **options)
 
     def pings(self, target, address, *options):
-        return " 0% packet loss" in self.run(target, "ping", "-c1", f"-W{PATIENCE / 40}", *options, address, check=False)
+        return " 0% packet loss" in self.run(
+            target, "ping", "-c1", f"-W{PATIENCE / 40}", *options, address, check=False
+        )
 
     def flows(self, node):
         return self.run(node, "ovs-ofctl", "-O", "OpenFlow14", "--no-stats", "--sort", "dump-flows", "pqs-br")

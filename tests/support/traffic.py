@@ -17,7 +17,9 @@ _SO_RCVBUFFORCE, _SOL_PACKET, _PACKET_STATISTICS = 33, 263, 6
 
 
 def frame(payload, to="ff:ff:ff:ff:ff:ff", source="02:00:00:00:00:01"):
-    return (bytes.fromhex((to + source).replace(":", "")) + ETHERTYPE.to_bytes(2, "big") + CANARY + payload).ljust(60, b".")
+    return (bytes.fromhex((to + source).replace(":", "")) + ETHERTYPE.to_bytes(2, "big") + CANARY + payload).ljust(
+        60, b"."
+    )
 
 
 class Tap:
@@ -46,7 +48,9 @@ class Tap:
                 raw, (_, _, kind, *_) = self.socket.recvfrom(1 << 16, socket.MSG_DONTWAIT)
                 if kind != socket.PACKET_OUTGOING:
                     self._frames.append(raw)
-        assert struct.unpack("II", self.socket.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))[1] == 0, "the tap overflowed"
+        assert struct.unpack("II", self.socket.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))[1] == 0, (
+            "the tap overflowed"
+        )
         return self._frames
 
     def heard(self, text):
@@ -109,7 +113,9 @@ class Wire:
     """Sorts underlay frames into ESP, our TLS, the nodes' own traffic, and leaks."""
 
     def __init__(self, frames, node_addresses):
-        self._nodes = {socket.inet_pton(socket.AF_INET6 if ":" in each else socket.AF_INET, each) for each in node_addresses}
+        self._nodes = {
+            socket.inet_pton(socket.AF_INET6 if ":" in each else socket.AF_INET, each) for each in node_addresses
+        }
         self.spis = defaultdict(set)  # by source address
         self.raw_esp = self.udp_esp = self.tls = 0
         self.classes = set()
@@ -122,7 +128,12 @@ class Wire:
         if kind == "0800":
             protocol, source, body, traffic_class = packet[9], packet[12:16], packet[4 * (packet[0] & 15) :], packet[1]
         elif kind == "86dd":
-            protocol, source, body, traffic_class = packet[6], packet[8:24], packet[40:], int.from_bytes(packet[:2], "big") >> 4 & 255
+            protocol, source, body, traffic_class = (
+                packet[6],
+                packet[8:24],
+                packet[40:],
+                int.from_bytes(packet[:2], "big") >> 4 & 255,
+            )
             if protocol == 0:
                 protocol, body = body[0], body[8 + 8 * body[1] :]
         else:

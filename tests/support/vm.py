@@ -23,7 +23,9 @@ def run(script, exchange, timeout):
     for directory in (ROOT / "src/pqslice").glob("*/"):  # the guest would take minutes to
         compileall.compile_dir(directory, quiet=1, maxlevels=2)
     path = f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"
-    (exchange / "script").write_text(f"export PATH={shlex.quote(path)} HOME=/root LANG=C.UTF-8\ncd {shlex.quote(str(ROOT))}\n{script}\n")
+    (exchange / "script").write_text(
+        f"export PATH={shlex.quote(path)} HOME=/root LANG=C.UTF-8\ncd {shlex.quote(str(ROOT))}\n{script}\n"
+    )
     shares = {"host": "/,readonly=on", "modules": f"{prepared()}/modules,readonly=on", "exchange": exchange}
     command = [
         *("qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", "qemu64", "-smp", "2", "-m", "4096"),

@@ -33,7 +33,12 @@ def chattering(fabric, *places):
     def chatter():
         while not stop.wait(0.002):
             for place in places:
-                with contextlib.suppress(OSError), run_in(fabric.system.namespace(place), lambda: socket.socket(socket.AF_PACKET, socket.SOCK_RAW)) as raw:
+                with (
+                    contextlib.suppress(OSError),
+                    run_in(
+                        fabric.system.namespace(place), lambda: socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
+                    ) as raw,
+                ):
                     sent.append(raw.sendto(frame(b"chatter"), ("eth0", 0)))
 
     thread = threading.Thread(target=chatter)
@@ -129,14 +134,22 @@ def test_traffic_stops_at_expire_even_with_the_controllers_dead(fabric):
     assert fabric.pings("red/one", "10.0.0.2")
     fabric.lab.start("a", "controller")
     status = fabric.until(lambda now: now["nodes"][0]["state"] == "up" and now["slices"][0]["state"] == "down")
-    assert [each["code"] for each in status["warnings"]] == ["node_unreachable"] and not fabric.pings("blue/one", "10.0.0.2")
+    assert [each["code"] for each in status["warnings"]] == ["node_unreachable"] and not fabric.pings(
+        "blue/one", "10.0.0.2"
+    )
     fabric.lab.start("b", "controller")
     fabric.write("PATCH", "/slices/blue", {"security": None})
     assert fabric.pings("blue/one", "10.0.0.2")
 
 
 def test_a_path_that_drops_large_packets_is_not_up(fabric):
-    fabric.run("b", "nft", "-f", "-", stdin="table ip t { chain c { type filter hook output priority 0; udp length > 1400 drop; }; }\n")
+    fabric.run(
+        "b",
+        "nft",
+        "-f",
+        "-",
+        stdin="table ip t { chain c { type filter hook output priority 0; udp length > 1400 drop; }; }\n",
+    )
     status = fabric.until_warned("path_lost")
     assert {tunnel["state"] for tunnel in status["tunnels"]} == {"down"} and fabric.pings("red/one", "10.0.0.2")
     assert "fix: " in fabric.cli("status", status=1).stdout
@@ -152,13 +165,28 @@ def test_a_node_outside_a_slice_gets_no_keys_for_it():
         assert secret["id"] not in (disk.directory / "intent.json").read_text()
         assert {file.stat().st_mode & 0o077 for file in [disk.directory, *disk.directory.glob("*.pem")]} == {0}
         fabric.lab.stop("a", "controller", kill=True)
-        addresses = dict(zip(["initiator_address", "responder_address"], fabric.tunnel("secret")["addresses"], strict=True))
-        terms = messages.Terms(kem="ML-KEM-1024", ecdh="X25519", vni=secret["status"]["vni"], encapsulation="udp", **addresses)
+        addresses = dict(
+            zip(["initiator_address", "responder_address"], fabric.tunnel("secret")["addresses"], strict=True)
+        )
+        terms = messages.Terms(
+            kem="ML-KEM-1024", ecdh="X25519", vni=secret["status"]["vni"], encapsulation="udp", **addresses
+        )
         shares = Initiator("ML-KEM-1024", "X25519").shares
-        offer = messages.Offer(slice=secret["id"], spi=999, epoch=9, terms=terms, kem_key=shares.kem, ecdh_key=shares.ecdh, sending=None, demand=0)
+        offer = messages.Offer(
+            slice=secret["id"],
+            spi=999,
+            epoch=9,
+            terms=terms,
+            kem_key=shares.kem,
+            ecdh_key=shares.ecdh,
+            sending=None,
+            demand=0,
+        )
 
         async def ask(address):
-            with contextlib.closing(await Endpoint(disk.identity().root, disk.identity()).connect(address, 7472, "node")) as channel:
+            with contextlib.closing(
+                await Endpoint(disk.identity().root, disk.identity()).connect(address, 7472, "node")
+            ) as channel:
                 for message in (messages.Hello(tunnels={}), offer):
                     channel.send(messages.encode(message))
                 while getattr(reply := messages.decode(await channel.receive(1 << 20)), "slice", None) != secret["id"]:

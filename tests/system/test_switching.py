@@ -54,7 +54,11 @@ def test_source_checks(ends, kind):
 @pytest.mark.parametrize(("family", "address"), [(socket.AF_INET, "10.0.0.2"), (socket.AF_INET6, "fd00::2")])
 def test_bulk_tcp_arrives_unchanged(fabric, family, address):
     content = random.Random(1).randbytes(50 << 20)
-    with fabric.socket("red/two", family) as listener, fabric.socket("red/one", family) as client, ThreadPoolExecutor() as pool:
+    with (
+        fabric.socket("red/two", family) as listener,
+        fabric.socket("red/one", family) as client,
+        ThreadPoolExecutor() as pool,
+    ):
         listener.bind((address, 80))
         listener.listen()
         client.settimeout(PATIENCE)
@@ -86,7 +90,11 @@ def test_unchecked_tenants_keep_their_tags_and_still_cannot_reach_the_node(fabri
     for endpoint in body["endpoints"].values():
         endpoint["port_security"] = False
     fabric.write("POST", "/slices", body)
-    with Tap(fabric, "open/one") as one, Tap(fabric, "open/two") as two, fabric.socket("a", socket.AF_INET, socket.SOCK_DGRAM) as node:
+    with (
+        Tap(fabric, "open/one") as one,
+        Tap(fabric, "open/two") as two,
+        fabric.socket("a", socket.AF_INET, socket.SOCK_DGRAM) as node,
+    ):
         assert all(passes(one, two, packet) for packet in FORGED.values())
         assert passes(one, two, FROM_ONE / Dot1Q(vlan=1) / Dot1Q(vlan=2) / (b"x" * 1400))
         assert not any(passes(one, two, frame(b"probe", to=mac)) for mac in (PROBE_MAC, ECHO_MAC))
@@ -95,7 +103,9 @@ def test_unchecked_tenants_keep_their_tags_and_still_cannot_reach_the_node(fabri
 
         def knock():
             for mac, address in [(port_mac, "192.0.2.1"), (EVERYONE, "255.255.255.255")]:
-                assert passes(one, two, Ether(src=OWN, dst=mac) / IP(src="192.0.2.2", dst=address) / UDP(dport=9999) / CANARY)
+                assert passes(
+                    one, two, Ether(src=OWN, dst=mac) / IP(src="192.0.2.2", dst=address) / UDP(dport=9999) / CANARY
+                )
 
         knock()
         with pytest.raises(BlockingIOError):
@@ -130,7 +140,10 @@ def test_mesh_hub_vlan_and_internal_endpoints_on_a_routed_fabric():
         assert all(fabric.pings(f"mesh/{name}", f"10.0.0.{number}") for name in mesh for number in range(1, 6))
         assert [fabric.pings("star/b", f"10.0.0.{number}") for number in (1, 3)] == [True, False]
         traced = fabric.cli("trace", "star/b", "star/c", status=1)
-        assert "spokes reach only the hub" in traced.stdout and "Delivered" in fabric.cli("trace", "mesh/b", "mesh/c").stdout
+        assert (
+            "spokes reach only the hub" in traced.stdout
+            and "Delivered" in fabric.cli("trace", "mesh/b", "mesh/c").stdout
+        )
         taps = [Tap(fabric, f"mesh/{name}") for name in ("a1", "a2", "b", "b2")]
         taps[0].send(frame(b"once"))
         eventually(lambda: all(tap.heard(b"once") for tap in taps[1:]))

@@ -47,7 +47,8 @@ cp "$(command -v busybox)" initramfs/bin/
 cp "$here/init" initramfs/
 count=10
 for file in $(modprobe -d tree -S "$release" --show-depends -a virtio_pci 9pnet_virtio 9p overlay | awk '$1 == "insmod" && !seen[$2]++ {print $2}'); do
-    xz -dcf "$file" >"initramfs/modules/$((++count)).ko"
+    count=$((count + 1))
+    xz -dcf "$file" >"initramfs/modules/$count.ko"
 done
 (cd initramfs && find . | cpio -o -H newc --quiet) >initramfs.cpio
 cp "tree/boot/vmlinuz-$release" vmlinuz

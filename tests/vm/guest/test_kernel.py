@@ -23,11 +23,23 @@ VXLAN = 14789
 
 def topology(version):
     def node(number, name):
-        address, pool = (f"192.0.2.{number}", f"198.18.{number}.0/24") if version == 4 else (f"2001:db8::{number}", f"2001:db8:{number}::/64")
-        return {"address": address, "tunnel_pool": pool if "pool" in name else None, "backend": "engine" if "engine" in name else "auto"}
+        address, pool = (
+            (f"192.0.2.{number}", f"198.18.{number}.0/24")
+            if version == 4
+            else (f"2001:db8::{number}", f"2001:db8:{number}::/64")
+        )
+        return {
+            "address": address,
+            "tunnel_pool": pool if "pool" in name else None,
+            "backend": "engine" if "engine" in name else "auto",
+        }
 
-    everyone = {name: {"node": name, "port": "pf0vf9", "ip": f"10.0.0.{number}/24"} for number, name in enumerate(NODES, 1)}
-    slices = {name: pair(port, *nodes, mtu=600, dscp=46 * (port % 2)) for port, (name, nodes) in enumerate(SLICES.items())}
+    everyone = {
+        name: {"node": name, "port": "pf0vf9", "ip": f"10.0.0.{number}/24"} for number, name in enumerate(NODES, 1)
+    }
+    slices = {
+        name: pair(port, *nodes, mtu=600, dscp=46 * (port % 2)) for port, (name, nodes) in enumerate(SLICES.items())
+    }
     for endpoint in (each for entry in slices.values() for each in entry["endpoints"].values()):
         endpoint["ip"] = endpoint["ip"][0]
     nodes = {name: node(number, name) for number, name in enumerate(NODES, 1)}
@@ -120,7 +132,10 @@ def test_rekeys_lose_nothing_and_a_twin_slice_hears_nothing(fabric, name):
 
 @pytest.mark.parametrize("name", SCHEMES)
 def test_one_slices_key_cannot_carry_anothers_vni(fabric, name):
-    tunnel, (own, other) = fabric.tunnel(name), (fabric.api.get(f"/slices/{each}").json()["status"]["vni"] for each in (name, f"{name}-too"))
+    tunnel, (own, other) = (
+        fabric.tunnel(name),
+        (fabric.api.get(f"/slices/{each}").json()["status"]["vni"] for each in (name, f"{name}-too")),
+    )
     sender, (source, destination) = tunnel["nodes"][0], tunnel["addresses"]
     send_flow = next(line for line in fabric.flows(sender).splitlines() if f"set_field:{own:#x}->tun_id" in line)
     with (
@@ -129,7 +144,9 @@ def test_one_slices_key_cannot_carry_anothers_vni(fabric, name):
         fabric.socket(sender, socket.AF_INET, socket.SOCK_DGRAM) as inside,
     ):
         if name == "marked":
-            inside.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, int(send_flow.split("->pkt_mark")[0].rpartition(":")[2], 16))
+            inside.setsockopt(
+                socket.SOL_SOCKET, socket.SO_MARK, int(send_flow.split("->pkt_mark")[0].rpartition(":")[2], 16)
+            )
         inside.bind((source, 0))
         for vni, payload in [(other, b"smuggled"), (own, b"honest")]:
             inside.sendto(b"\x08\0\0\0" + (vni << 8).to_bytes(4, "big") + frame(payload), (destination, VXLAN))
@@ -149,10 +166,21 @@ def test_forged_plaintext_is_dropped(fabric, name):
 
 def selftest(fabric, report):
     command = fabric.system.inside("pool-2", PQSLICE, "selftest", "--respond", f"--timeout={PATIENCE}")
-    with subprocess.Popen(command, env=fabric.system.environment("pool-2"), stderr=subprocess.PIPE, text=True) as responder:
+    with subprocess.Popen(
+        command, env=fabric.system.environment("pool-2"), stderr=subprocess.PIPE, text=True
+    ) as responder:
         assert "Ready" in responder.stderr.readline()
         fabric.write("PATCH", "/slices/selftest.pool-2", {"mtu": 576})
-        fabric.run("pool-1", PQSLICE, "selftest", "--peer=pool-2", "--yes", f"--timeout={PATIENCE}", f"--report={report}", check=False)
+        fabric.run(
+            "pool-1",
+            PQSLICE,
+            "selftest",
+            "--peer=pool-2",
+            "--yes",
+            f"--timeout={PATIENCE}",
+            f"--report={report}",
+            check=False,
+        )
         assert responder.wait(PATIENCE) == 0
     return json.loads(report.read_text())
 
@@ -202,12 +230,19 @@ def test_a_deleted_slice_leaves_nothing(fabric):
     def holdings():
         policies, states = xfrm(fabric, "pool-2", "policy"), xfrm(fabric, "pool-2", "state", "list", "nokeys")
         meters = fabric.run("pool-2", "ovs-ofctl", "-O", "OpenFlow14", "dump-meters", "pqs-br")
-        return policies.count("dir "), states.count("proto esp"), meters.count("meter="), fabric.flows("pool-2").count("\n")
+        return (
+            policies.count("dir "),
+            states.count("proto esp"),
+            meters.count("meter="),
+            fabric.flows("pool-2").count("\n"),
+        )
 
     eventually(lambda: holdings()[1] == 2 * 6)
     before = holdings()
     fabric.write("POST", "/slices", pair(8, *NODES[:2], bandwidth={"max": "10M"}) | {"name": "brief"})
-    assert fabric.pings("brief/one", "10.0.0.2") and all(now > then for now, then in zip(holdings(), before, strict=True))
+    assert fabric.pings("brief/one", "10.0.0.2") and all(
+        now > then for now, then in zip(holdings(), before, strict=True)
+    )
     fabric.write("DELETE", "/slices/brief")
     assert holdings() == before
 

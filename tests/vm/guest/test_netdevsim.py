@@ -80,13 +80,19 @@ def keyed(uplink, offload):
         pass
 
     async def install():
-        backend = KernelBackend(Site(LOCAL, uplink, ip_network("198.18.1.0/24"), offload, True, False, 14500, 14789, Path("/run")))
+        backend = KernelBackend(
+            Site(LOCAL, uplink, ip_network("198.18.1.0/24"), offload, True, False, 14500, 14789, Path("/run"))
+        )
         try:
             capability = await backend.prepare(Forwarding(False, stop))
             await backend.set_tunnel(Tunnel(1, 1, Route(LOCAL, REMOTE, "raw"), 1400))
             await backend.add_inbound(1, 0x1000, Secret(b"i" * 36), 1)
             await backend.set_outbound(1, 0x2000, Secret(b"o" * 36), 1)
-            return capability, (await backend.read()).tunnels[1], sh("cat /sys/kernel/debug/netdevsim/netdevsim1/ports/0/ipsec")
+            return (
+                capability,
+                (await backend.read()).tunnels[1],
+                sh("cat /sys/kernel/debug/netdevsim/netdevsim1/ports/0/ipsec"),
+            )
         finally:
             await backend.abandon()
             await backend.close()
@@ -106,4 +112,7 @@ def test_crypto_offload_is_read_back(uplink):
 def test_packet_offload_is_refused_cleanly(uplink):
     with pytest.raises(BackendError, match=r"cannot give packet offload: the kernel refused .*[Oo]ffload"):
         keyed(uplink, "packet")
-    assert sh("ip xfrm state") == "" and sh("ip xfrm policy").count("action block") == sh("ip xfrm policy").count("dir ") == 4
+    assert (
+        sh("ip xfrm state") == ""
+        and sh("ip xfrm policy").count("action block") == sh("ip xfrm policy").count("dir ") == 4
+    )

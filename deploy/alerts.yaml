@@ -1,0 +1,33 @@
+# Example Prometheus rules. `pqslice status` gives the cause and the fix of each.
+groups:
+  - name: pqslice
+    rules:
+      - alert: PqsliceSilent
+        expr: absent(pqslice_healthy)
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The server gives no metrics. Traffic and rekeying go on, but nothing can change."}
+      - alert: PqsliceNodeDown
+        expr: pqslice_node_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.node }} is not up."}
+      - alert: PqsliceTunnelDown
+        expr: pqslice_tunnel_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.slice }} does not pass from {{ $labels.node }} to {{ $labels.peer }}."}
+      - alert: PqsliceCannotRekey
+        expr: pqslice_warnings{code=~"rekey_overdue|no_channel"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Some tunnels cannot rekey, and will stop at their expire."}
+      - alert: PqsliceCertificateEnds
+        expr: pqslice_node_certificate_expiry_timestamp_seconds - time() < 30 * 86400
+        labels: {severity: warning}
+        annotations: {summary: "The certificate of {{ $labels.node }} ends within 30 days."}
+      - alert: PqsliceForgedPackets
+        expr: rate(pqslice_tunnel_drops_total{cause=~"auth_failed|wrong_vni"}[5m]) > 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.node }} gets damaged or forged packets for {{ $labels.slice }}."}

@@ -1,0 +1,116 @@
+"""Who gets a channel, over a socket pair."""
+
+import asyncio
+import socket
+from datetime import UTC, datetime, timedelta
+from unittest.mock import patch
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from OpenSSL import SSL
+
+from pqslice.pqc import certificates, tls
+from pqslice.pqc.certificates import Authority, BadCertificate, Subject
+from pqslice.pqc.identity import Identity
+from pqslice.pqc.tls import ChannelError, Endpoint
+
+ROOT, FOREIGN = Authority.new_root("abc"), Authority.new_root("abc")
+
+
+@pytest.fixture
+def make(tmp_path):
+    def endpoint(name, role="node", root=ROOT, deployment="abc", **lifetime):
+        issuer, key = root.new_intermediate(deployment, "server"), certificates.new_key()
+        leaf = issuer.issue(Subject(deployment, role, name), key.public_key(), **lifetime)
+        return Endpoint(
+            ROOT.certificate, Identity.save(tmp_path / name, key, [leaf, issuer.certificate, root.certificate])
+        )
+
+    return endpoint
+
+
+def meet(caller, listener, expected="node"):
+    """What each side ends up with: a channel, or an error."""
+
+    async def both():
+        near, far = [await asyncio.open_connection(sock=end) for end in socket.socketpair()]
+        with patch("asyncio.open_connection", return_value=near):
+            sides = await asyncio.gather(
+                caller.connect("", 0, expected), listener.accept(*far, "node"), return_exceptions=True
+            )
+        if not any(isinstance(side, Exception) for side in sides):
+            sides[0].send(b"x" * 100_000)
+            assert await sides[1].receive(100_000) == b"x" * 100_000
+            sides[0].send(b"x" * 11)
+            with pytest.raises(ChannelError, match="over the limit"):
+                await sides[1].receive(10)
+        for _, writer in (near, far):
+            writer.close()
+        return sides
+
+    return asyncio.run(both())
+
+
+def test_two_nodes_share_a_binding_that_no_other_channel_has(make):
+    a, b = make("a"), make("b")
+    (near, far), (again, _) = meet(a, b), meet(a, b)
+    assert (near.peer.subject.name, far.peer.subject.name) == ("b", "a")
+    assert near.binding == far.binding != again.binding
+
+
+def classical_group(make, _):
+    endpoint = make("x")
+    assert SSL._lib.SSL_CTX_set1_curves_list(endpoint._context._context, b"X25519:P-384:X25519MLKEM768")
+    return endpoint
+
+
+def classical_certificate(_, tmp_path):
+    """Signed by the real root, and offered by a TLS stack that allows it."""
+    key, now = ec.generate_private_key(ec.SECP384R1()), datetime.now(UTC)
+    name = x509.SubjectAlternativeName([x509.UniformResourceIdentifier("pqslice://abc/node/x")])
+    builder = x509.CertificateBuilder(
+        ROOT.certificate.subject, x509.Name([]), key.public_key(), 1, now, now + timedelta(1)
+    )
+    endpoint = Endpoint(ROOT.certificate)
+    assert SSL._lib.SSL_CTX_set1_sigalgs_list(endpoint._context._context, b"ecdsa_secp384r1_sha384:mldsa87")
+    endpoint._context.use_certificate(builder.add_extension(name, True).sign(ROOT.key, None))
+    endpoint._context.use_privatekey(key)
+    return endpoint
+
+
+STRANGERS = {
+    "foreign": lambda make, _: make("x", root=FOREIGN),
+    "other deployment": lambda make, _: make("x", deployment="def"),
+    "expired": lambda make, _: make("x", lifetime=-timedelta(minutes=1)),
+    "client": lambda make, _: make("x", role="client"),
+    "anonymous": lambda *_: Endpoint(ROOT.certificate),
+    "classical group": classical_group,
+    "classical certificate": classical_certificate,
+}
+
+
+@pytest.mark.parametrize("kind", STRANGERS)
+def test_a_stranger_gets_no_channel_in_either_direction(kind, make, tmp_path):
+    stranger, node = STRANGERS[kind](make, tmp_path), make("a")
+    assert isinstance(meet(stranger, node)[1], ChannelError)
+    assert isinstance(meet(node, stranger)[0], ChannelError)
+
+
+def test_an_expired_certificate_is_named_as_the_cause(make):
+    assert "expired; check the clocks" in str(meet(STRANGERS["expired"](make, None), make("a"))[1])
+
+
+def test_a_node_cannot_pose_as_the_server(make):
+    assert "is the node server, not a server" in str(meet(make("a"), make("server"), "server")[0])
+    assert isinstance(meet(make("a"), make("real", role="server"), "server")[0], tls.Channel)
+
+
+def test_a_request_needs_its_own_post_quantum_key():
+    classical = x509.CertificateSigningRequestBuilder(x509.Name([])).sign(
+        ec.generate_private_key(ec.SECP384R1()), hashes.SHA384()
+    )
+    for request in ("nonsense", classical.public_bytes(serialization.Encoding.PEM).decode()):
+        with pytest.raises(BadCertificate):
+            certificates.requested_key(request)

@@ -1,0 +1,195 @@
+"""Two state machines joined in memory, with a clock that jumps, under seeded faults."""
+
+import random
+from collections import deque
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pqslice.common.secret import Secret
+from pqslice.pqc import exchange, messages
+from pqslice.pqc.actions import AddInbound, RemoveInbound, Send, SetOutbound
+from pqslice.pqc.exchange import Keying, Policy
+from pqslice.pqc.messages import Holding, ProtocolError, Terms
+
+SLICES = ("red", "blue")
+TERMS = Terms(kem="ML-KEM-512", ecdh="X25519", vni=1, initiator_address="a", responder_address="b", encapsulation="udp")
+
+
+class Side:
+    def __init__(self, name, peer, kind):
+        self.make = lambda: kind(name, peer, random.Random(0))
+        self.inbound, self.outbound = {each: {} for each in SLICES}, {}
+        self.policies, self.inbox = dict.fromkeys(SLICES, Policy(TERMS, 60, 10**6)), deque()
+        self.restart()
+
+    def holding(self, name):
+        spi, _, epoch = self.outbound.get(name, (None, None, 0))
+        return Holding(epoch=epoch, sending=spi, receiving=tuple(self.inbound[name]))
+
+    def restart(self):
+        self.keying = self.make()
+        self.keying.handle_intent(self.policies, {name: self.holding(name) for name in SLICES}, 1)
+
+    def change(self, name, policy):
+        self.policies[name] = policy
+        self.keying.handle_intent(self.policies, {}, 2)
+
+
+class Pair:
+    def __init__(self, kind=Keying):
+        self.sides, self.now, self.keys, self.failing = (Side("a", "b", kind), Side("b", "a", kind)), 0.0, set(), None
+        self.connect()
+
+    def connect(self):
+        binding = Secret(str(len(self.keys)).encode())
+        for side in self.sides:
+            side.inbox.clear()
+        for side in self.sides:
+            self.perform(side, side.keying.handle_channel(binding))
+
+    def perform(self, side, actions):
+        other = self.sides[side is self.sides[0]]
+        for index, action in enumerate(actions):
+            if self.failing is type(action):
+                self.failing = None
+                self.perform(side, [later for later in actions[index:] if later.slice != action.slice])
+                return self.perform(
+                    side, side.keying.handle_failure(action.slice, side.holding(action.slice), "no", self.now)
+                )
+            match action:
+                case Send():
+                    other.inbox.append(messages.encode(action.message))
+                case AddInbound():
+                    side.inbound[action.slice][action.spi] = action.key
+                case RemoveInbound():
+                    del side.inbound[action.slice][action.spi]
+                case SetOutbound():
+                    assert action.key.reveal() not in self.keys and action.epoch > side.holding(action.slice).epoch
+                    self.keys.add(action.key.reveal())
+                    side.outbound[action.slice] = action.spi, action.key, action.epoch
+            for sender, receiver in (self.sides, self.sides[::-1]):
+                for name, (spi, key, _) in sender.outbound.items():
+                    assert receiver.inbound[name].get(spi) == key, "it sends on an SA that the other lacks"
+        return None
+
+    def deliver(self, side):
+        if side.inbox:
+            self.perform(side, side.keying.handle_message(messages.decode(side.inbox.popleft()), self.now))
+
+    def tick(self, seconds):
+        self.now += seconds
+        for side in self.sides:
+            self.perform(side, side.keying.handle_time(self.now))
+
+    def run(self, seconds):
+        for _ in range(seconds):
+            self.tick(1)
+            while any(side.inbox for side in self.sides):
+                for side in self.sides:
+                    self.deliver(side)
+
+    def epochs(self):
+        return {side.holding(name).epoch for side in self.sides for name in SLICES}
+
+
+def storm(seed, kind=Keying):
+    dice, pair = random.Random(seed), Pair(kind)
+    for step in range(150):
+        side, name = dice.choice(pair.sides), dice.choice(SLICES)
+        match dice.choices(["deliver", "tick", "channel", "restart", "intent", "fail"], [30, 8, 2, 1, 2, 1])[0]:
+            case "deliver":
+                pair.deliver(side)
+            case "tick":
+                pair.tick(dice.choice([0, 0.3, 3, 15, 70]))
+            case "channel":
+                pair.connect()
+            case "restart":
+                side.restart()
+                pair.connect()
+            case "intent":
+                side.change(name, Policy(TERMS.model_copy(update={"vni": dice.choice([1, 1, 2])}), 60, 10**6, step))
+            case "fail":
+                pair.failing = dice.choice([AddInbound, SetOutbound, RemoveInbound])
+    pair.failing = None
+    for side in pair.sides:
+        for name in SLICES:
+            side.change(name, Policy(TERMS, 3600, 10**6, 999))
+    pair.run(30)
+    for side in pair.sides:
+        assert all(not side.keying.tunnels[name].needs_keys and len(side.inbound[name]) == 1 for name in SLICES)
+
+
+def test_no_side_ever_sends_on_an_sa_that_the_other_lacks_and_it_converges():
+    for seed in range(150):
+        storm(seed)
+
+
+def test_the_storm_catches_removal_by_a_timer_alone():
+    class Hasty(Keying):
+        def _switch(self, tunnel, under_way, ours):
+            self._peer_sends_under(tunnel, under_way.own_spi, under_way.started)
+            return super()._switch(tunnel, under_way, ours)
+
+    with pytest.raises(AssertionError, match="the other lacks"):
+        for seed in range(150):
+            storm(seed, Hasty)
+
+
+def test_rekeys_come_by_time_by_volume_and_once_for_a_demand():
+    pair = Pair()
+    pair.run(45)
+    assert pair.epochs() == {1}
+    pair.run(20)
+    assert pair.epochs() == {2}
+    for name in SLICES:
+        pair.sides[1].keying.handle_volume(name, pair.sides[1].holding(name).sending, 10**6)
+    pair.run(3)
+    assert pair.epochs() == {3}
+    for side in reversed(pair.sides):
+        for name in SLICES:
+            side.change(name, Policy(TERMS, 60, 10**6, 5))
+        pair.run(3)
+        assert pair.epochs() == {4}
+
+
+def test_a_disagreement_is_explained_and_keeps_the_working_keys():
+    pair = Pair()
+    pair.run(2)
+    pair.sides[0].change("red", Policy(TERMS.model_copy(update={"kem": "ML-KEM-768"}), 60, 10**6))
+    pair.run(20)
+    assert pair.epochs() == {1}
+    assert "revision 1, refused: it was offered kem ML-KEM-768 where" in pair.sides[0].keying.tunnels["red"].problem
+
+
+def test_keys_are_bound_to_their_channel():
+    pair = Pair()
+    pair.sides[1].keying._binding = Secret(b"another")
+    pair.run(2)
+    assert not pair.keys and "confirmation is wrong" in pair.sides[0].keying.tunnels["red"].problem
+
+
+def test_only_so_many_exchanges_run_at_once():
+    keying = Keying("a", "b")
+    keying.handle_intent({f"s{n}": Policy(TERMS, 60, 1) for n in range(200)}, {}, 1)
+    keying.handle_channel(Secret(b"x"))
+    keying.handle_message(messages.Hello(tunnels={}), 0)
+    assert len(keying.handle_time(0)) == exchange.MOST_AT_ONCE and keying.next_alarm == exchange.EXCHANGE_TIMEOUT
+
+
+@given(st.integers(1, 8), st.integers(0, 3000), st.binary(min_size=1, max_size=2))
+def test_a_damaged_message_is_refused_or_harmless(which, at, damage):
+    pair = Pair()
+    try:
+        for step in range(12):
+            side = pair.sides[step % 2]
+            if step == which and side.inbox:
+                raw = side.inbox[0]
+                side.inbox[0] = raw[: at % len(raw)] + damage + raw[at % len(raw) + len(damage) :]
+            pair.deliver(side)
+            pair.tick(0)
+    except ProtocolError:
+        pair.connect()
+    pair.run(30)
+    assert 0 not in pair.epochs()

@@ -1,0 +1,101 @@
+import json
+import time
+
+import pytest
+
+from pqslice.common.secret import Secret
+from pqslice.controller.protocol import JoinToken
+from support import PQSLICE, pqslice
+from support.fabric import pair
+
+pytestmark = pytest.mark.system
+
+
+def test_plan_apply_prune_and_ownership(server, tmp_path):
+    file, topology = tmp_path / "f.json", server.api.get("/topology").json()
+
+    def run(command, slices, *flags, **options):
+        file.write_text(json.dumps(topology | {"slices": slices}, indent=1))
+        return server.cli(command, file, *flags, **options)
+
+    def owners():
+        return {each["name"]: each["managed_by"] for each in server.status()["slices"]}
+
+    both = {"red": pair(0), "blue": pair(1)}
+    assert "+ slice red" in run("plan", both, "--exit-code", status=3).stdout and not owners()
+    assert [run("apply", both, "--json").json["changed"] for _ in range(2)] == [True, False]
+    server.cli("slice", "create", "theirs", "-e", "x=a/pf0vf2,ip=10.0.0.1/24", "--set", "bandwidth.max=1G")
+    assert "--adopt" in server.cli("slice", "update", "red", "--set", "dscp=8", status=2).stderr
+    refused = run("apply", both | {"new": pair(3), "greedy": pair(2)}, status=2).stderr
+    assert refused.startswith(f"{file}:") and "taken by theirs/x" in refused and "new" not in owners()
+    assert "managed by api" in run("apply", both | {"theirs": pair(2)}, status=2).stderr
+    assert "dscp: 0 -> 8" in run("apply", {"red": pair(0, dscp=8)}).stdout and "blue" in owners()
+    assert "--yes" in run("apply", {"red": pair(0)}, "--prune", status=2).stderr and "blue" in owners()
+    run("apply", {"red": pair(0)}, "--prune", "--yes")
+    assert owners() == {"red": "file:base", "theirs": "api"}
+    assert not server.cli("apply", "-", "--prune", "--yes", "--json", stdin=server.cli("export").stdout).json["changed"]
+    run("apply", {"theirs": pair(2)}, "--adopt", "--prune", "--yes")
+    assert owners() == {"theirs": "file:base"}
+    assert "has not joined" in run("apply", {"theirs": pair(2)}, "--wait", "--timeout=1", status=1).stderr
+
+
+def test_a_join_token_works_once_expires_and_pins_the_root(server, tmp_path):
+    def join(directory, token, *flags, status=0):
+        program = server.system.inside("@server", PQSLICE)
+        return pqslice(
+            "join",
+            "--token-file=-",
+            "--json",
+            *flags,
+            stdin=token,
+            program=program,
+            status=status,
+            PQSLICE_STATE_DIR=tmp_path / directory,
+        ).json
+
+    brief, token = (server.cli("node", "token", "a", "--expires-in", life).stdout for life in ("1s", "1h"))
+    expired_at, decoded = time.monotonic() + 2, JoinToken.decode(Secret(token.encode()), "")
+    mispinned = decoded.model_copy(update={"root": "0" * 96}).encode().reveal().decode()
+    assert "not of the deployment" in join("one", mispinned, status=1)["error"]
+    assert [join("one", token)["changed"] for _ in range(2)] == [True, False]
+    assert "has been used" in join("two", token, status=1)["error"]
+    assert server.client(decoded.credential).get("/status").status_code == 401
+    time.sleep(max(0, expired_at - time.monotonic()))
+    assert "has expired" in join("two", brief, status=1)["error"]
+    other = server.cli("node", "token", "b").stdout
+    assert "--replace" in join("one", other, status=2)["error"] and join("one", other, "--replace")["name"] == "b"
+    server.cli("node", "remove", "a")
+    assert [node["name"] for node in server.cli("node", "list", "--json").json["items"]] == ["b"]
+
+
+def test_init_repeats_and_serve_keeps_tokens_off_the_open_network(server, tmp_path):
+    options = {
+        "program": server.system.inside("@server", PQSLICE),
+        "PQSLICE_STATE_DIR": tmp_path,
+        "PQSLICE_RUN_DIR": tmp_path,
+    }
+    assert "pqslice init" in pqslice("serve", status=1, **options).stderr
+    assert [pqslice("init", "--advertise", "192.0.2.9", "--json", **options).json["changed"] for _ in range(2)] == [
+        True,
+        False,
+    ]
+    assert {file.stat().st_mode & 0o077 for file in (tmp_path / "server").glob("*.*") if file.suffix != ".lock"} == {0}
+    assert "--tls-cert" in pqslice("serve", "--listen", "0.0.0.0", status=2, **options).stderr
+
+
+def test_login_and_tokens(server, tmp_path):
+    token = server.cli("token", "create", "watcher").stdout
+    pqslice("login", server.lab.login.url, stdin="wrong", status=1, XDG_CONFIG_HOME=tmp_path)
+    assert (
+        pqslice("login", server.lab.login.url, "--json", stdin=token, XDG_CONFIG_HOME=tmp_path).json["role"] == "viewer"
+    )
+    for command in (["slice", "list"], ["tunnel", "list"], ["audit"], ["events"]):
+        assert "items" in pqslice(*command, "--json", XDG_CONFIG_HOME=tmp_path).json
+        pqslice(*command, XDG_CONFIG_HOME=tmp_path)
+    assert (
+        "no token for"
+        in pqslice("status", "--url", "https://elsewhere.invalid", status=2, XDG_CONFIG_HOME=tmp_path).stderr
+    )
+    assert "watcher" in server.cli("token", "list").stdout
+    server.cli("token", "revoke", "watcher")
+    assert "revoked" in pqslice("status", status=1, XDG_CONFIG_HOME=tmp_path).stderr

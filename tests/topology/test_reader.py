@@ -1,0 +1,198 @@
+import json
+
+import jsonschema_rs
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pqslice.common.errors import BadInput
+from pqslice.controller.topology import units
+from pqslice.controller.topology.model import json_schema
+from pqslice.controller.topology.reader import read_topology
+from pqslice.controller.topology.writer import to_yaml
+from support import ROOT, pqslice
+
+EXAMPLES = sorted((ROOT / "topologies").glob("*.yaml"))
+SAMPLE = (ROOT / "topologies/leaf-spine.yaml").read_text()
+HEAD = "name: x\nnodes:\n  a: {address: 192.0.2.1}\n  b: {address: 192.0.2.2}\n"
+ENDS = "endpoints: {x: {node: a, port: p1}, y: {node: b, port: p1}}"
+
+
+def read(text):
+    return read_topology(text if isinstance(text, bytes) else text.encode(), "f.yaml").resolved().canonical()
+
+
+def refusal(text):
+    with pytest.raises(BadInput) as caught:
+        read(text)
+    return str(caught.value)
+
+
+def one_slice(keys):
+    return f"{HEAD}slices:\n  s: {{{keys}, {ENDS}}}\n"
+
+
+@pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
+def test_the_canonical_form_reads_back_as_itself_and_fits_the_schema(file):
+    canonical = pqslice("validate", file, "--json").json
+    assert read(json.dumps(canonical)) == read(to_yaml(canonical)) == canonical
+    for form in (canonical, yaml.safe_load(file.read_text())):
+        jsonschema_rs.validate(json_schema(), form)
+    assert not jsonschema_rs.is_valid(json_schema(), canonical | {"nodez": {}})
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        *(SAMPLE.encode(each) for each in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+        SAMPLE.replace("\n", "\r\n").encode(),
+        f"%YAML 1.2\n---\n{SAMPLE}...\n".encode(),
+        json.dumps(yaml.safe_load(SAMPLE), indent="\t").encode(),
+        SAMPLE.replace("connectivity: hub", "connectivity: HUB")
+        .replace("100G", "100 Gbps")
+        .replace("30m", "1800")
+        .encode(),
+    ],
+    ids=range(8),
+)
+def test_files_as_people_write_them(raw):
+    assert read(raw) == read(SAMPLE)
+
+
+def test_text_stays_as_typed():
+    text = (
+        HEAD
+        + "slices:\n  no: {snssai: {sst: 1, sd: 000010}, description: 1.10, endpoints: {007: {node: a, port: p, mac: 12:34:56:00:00:02}}}\n"
+    )
+    text += (
+        '  007: {snssai: {sst: 1, sd: 00e100}, security: {kem: Kyber768}, description: "\\U0001F600", endpoints: {}}\n'
+    )
+    found = read(text)
+    no, bond = found["slices"]["no"], found["slices"]["007"]
+    assert (no["snssai"]["sd"], no["description"], no["endpoints"]["007"]["mac"]) == (
+        "000010",
+        "1.10",
+        "12:34:56:00:00:02",
+    )
+    assert (bond["snssai"]["sd"], bond["security"]["kem"]) == ("00e100", "ML-KEM-768")
+    assert read(to_yaml(found)) == read(json.dumps(found)) == yaml.safe_load(to_yaml(found)) == found
+
+
+def test_defaults_reach_only_silent_keys():
+    found = read(
+        "defaults: {dscp: 8, security: {rekey: 90s, kem: ml-kem-512}}\n" + one_slice("security: {rekey: 1h30m}")
+    )["slices"]["s"]
+    assert (found["dscp"], found["security"]["kem"], found["security"]["rekey"]) == (8, "ML-KEM-512", "1h30m")
+
+
+LINK = "links: [{between: [a, b], capacity: 1G}]\n"
+BOMB = "a: &0 [x]\n" + "".join(f"k{n}: &{n + 1} [{', '.join([f'*{n}'] * 9)}]\n" for n in range(12))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("# nothing\n", "f.yaml:1: it is empty"),
+        ("name: x\nnodes:\n\ta: {}\n", "f.yaml:3: a tab is used"),
+        (HEAD + "name: y\n", "f.yaml:5: name: duplicate key, first on line 1"),
+        (HEAD + "---\nname: y\n", "a second document"),
+        (HEAD + "slizes: {}\n", "f.yaml:5: slizes: unknown key; did you mean `slices`?"),
+        (HEAD + "profile: cnsa\n", "does not have this feature"),
+        (one_slice("security: {psk_file: /x}"), "psk_file: this version of pqslice does not have"),
+        (one_slice("bandwidth: {max: 10GB}"), "f.yaml:6: slices.s.bandwidth.max: `10GB` could mean bytes or bits"),
+        (one_slice("security: {rekey: 13h}"), "at least twice `rekey`"),
+        (one_slice("connectivity: hub"), "needs `hub: NODE`"),
+        (one_slice("description: !!python/name:os.system x"), "the tag"),
+        (LINK + one_slice("mtu: 1500"), "which leaves 1404"),
+        (LINK + one_slice("bandwidth: {guaranteed: 2G}"), "link from a to b, which has 1G of 1G left"),
+        (one_slice("dscp: 0") + f"  t: {{{ENDS}}}\n", "f.yaml:7: slices.t.endpoints.x.port: p1 on a is taken by s/x"),
+        (one_slice("dscp: 0").replace("192.0.2.2", "fd00::2"), "need one family"),
+        (HEAD.replace("}", ", tunnel_pool: 10.0.0.0/24}"), "overlaps"),
+        (BOMB, "with aliases expanded"),
+        ("[" * 100_000, "nested more than"),
+        (b"name: caf\xe9\n", "not UTF-8"),
+        (b"#" * (17 << 20), "16 MiB"),
+        ("name: x\nnodes:\n" + "".join(f"  n{n}: {{}}\n" for n in range(1025)), "limit of 1,024"),
+        (
+            HEAD + "slices:\n" + "".join(f"  s{n}: {{{ENDS.replace('p1', 'auto')}}}\n" for n in range(4001)),
+            "4,000 tunnels",
+        ),
+    ],
+    ids=range(22),
+)
+def test_refusals_name_the_place_and_the_cause(text, expected):
+    assert expected in refusal(text)
+
+
+def test_all_errors_come_at_once(tmp_path):
+    (file := tmp_path / "f.yaml").write_text(
+        one_slice("dscp: 64").replace("node: b", "node: c").replace("address: 192.0.2.1", "adress: 1")
+    )
+    errors = pqslice("validate", file, "--json", status=2).json["errors"]
+    assert [(each["line"], each["field"]) for each in errors] == [
+        (3, "nodes.a.address"),
+        (3, "nodes.a.adress"),
+        (6, "slices.s.dscp"),
+        (6, "slices.s.endpoints.y.node"),
+    ]
+
+
+def test_a_guarantee_is_booked_once_per_sender_on_every_path():
+    def with_rate(rate):
+        return SAMPLE.replace(
+            "    description: Every node", f"    bandwidth: {{guaranteed: {rate}}}\n    description: Every node"
+        )
+
+    assert read(with_rate("50G"))  # two senders toward each node, on a 100G link
+    assert "needs 102G on the link from leaf-1 to dpu-1" in refusal(with_rate("51G"))
+
+
+@given(st.integers(1, 10**15))
+def test_units_survive_their_canonical_spelling(number):
+    assert units.parse_rate(units.format_rate(number)) == units.parse_size(units.format_size(number)) == number
+    assert units.parse_duration(units.format_duration(number)) == number
+
+
+PIECES = [
+    "",
+    "~",
+    "[]",
+    "{}",
+    "[a]",
+    "{a: b}",
+    "*core",
+    "&x",
+    "<<: ",
+    "\t",
+    '"',
+    "\n",
+    "- ",
+    "? ",
+    "!x ",
+    "٣",
+    "\0",
+    "'",
+    ": ",
+    "auto",
+]
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(
+        st.tuples(st.integers(0, len(SAMPLE.split(" "))), st.sampled_from(PIECES + SAMPLE.split())),
+        min_size=1,
+        max_size=3,
+    )
+)
+def test_a_mangled_file_is_read_or_refused_with_a_line(edits):
+    words = SAMPLE.split(" ")
+    for at, piece in edits:
+        words[at % len(words)] = piece + "\n" * words[at % len(words)].count("\n")
+    try:
+        found = read(" ".join(words))
+    except BadInput as error:
+        assert all(problem.line for problem in error.problems)
+    else:
+        assert read(json.dumps(found)) == found
