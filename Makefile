@@ -3,7 +3,7 @@ export PATH := $(CURDIR)/build/rust/bin:$(PATH):/usr/sbin:/sbin:$(HOME)/.cargo/b
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)")
 ENGINE := --manifest-path dpu/engine/Cargo.toml
 
-.PHONY: setup demo test quick lint lock test-setup
+.PHONY: setup demo test quick lint cross lock test-setup
 .NOTPARALLEL:
 
 setup:
@@ -12,7 +12,7 @@ setup:
 demo: setup
 	@$(AS_ROOT) scripts/demo.sh
 
-test: lint
+test: lint cross
 	cargo test $(ENGINE) --locked --quiet
 	$(AS_ROOT) $(BIN)/pytest
 
@@ -27,6 +27,16 @@ lint: test-setup
 	$(BIN)/lint-imports --no-cache
 	cargo fmt $(ENGINE) --check
 	cargo clippy $(ENGINE) --locked --quiet --all-targets -- -D warnings
+
+# The engine for a DPU's Arm cores. Only rustup has the standard library for another architecture.
+cross: test-setup
+ifneq ($(shell PATH="$(PATH)" command -v rustup),)
+	rustup --quiet target add aarch64-unknown-linux-gnu
+	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
+		cargo build $(ENGINE) --locked --quiet --target aarch64-unknown-linux-gnu
+else
+	@echo "no rustup, so the engine is not cross-compiled" >&2
+endif
 
 test-setup:
 	@scripts/setup.sh test

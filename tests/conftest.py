@@ -10,7 +10,7 @@ settings.load_profile("seeded")
 os.environ["PATH"] += ":/usr/sbin:/sbin"
 
 pytest.register_assert_rewrite("support")
-collect_ignore = ["vm/guest"]  # test_in_vm.py runs those
+collect_ignore = ["vm/guest"]  # test_in_vm.py runs those, in the VM
 
 
 def pytest_runtest_setup(item):

@@ -2,9 +2,9 @@
 
 import pytest
 import typer.main
+from support import pqslice
 
 from pqslice.controller.cli.main import app
-from support import pqslice
 
 
 def commands(group, path=()):

@@ -6,11 +6,11 @@ from ipaddress import ip_address, ip_network
 from pathlib import Path
 
 import pytest
+from support import vm
 
 from pqslice.common.secret import Secret
 from pqslice.dpu.backend import Route, Site, Tunnel
 from pqslice.dpu.kernel import plan, wire, xfrm
-from support import vm
 
 pytestmark = [pytest.mark.system, pytest.mark.slow]
 

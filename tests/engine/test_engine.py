@@ -12,13 +12,13 @@ from scapy.layers.ipsec import ESP, SecurityAssociation
 from scapy.layers.l2 import Dot1Q, Ether
 from scapy.layers.vxlan import VXLAN
 from scapy.utils import wrpcap
+from support import ROOT, eventually
+from support.fabric import unique_name
+from support.traffic import Tap, frame
 
 from pqslice.common.namespaces import run_in
 from pqslice.controller.requirements import engine_program
 from pqslice.lab.lab import Lab
-from support import ROOT, eventually
-from support.fabric import unique_name
-from support.traffic import Tap, frame
 
 pytestmark = pytest.mark.system
 

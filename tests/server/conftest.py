@@ -1,5 +1,4 @@
 import pytest
-
 from support.fabric import Fabric
 
 NODES = {name: {"address": f"192.0.2.{n}", "tunnel_pool": f"198.18.{n}.0/24"} for n, name in enumerate("ab", 1)}

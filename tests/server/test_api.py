@@ -8,7 +8,6 @@ from pathlib import Path
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-
 from support import eventually
 from support.fabric import pair
 

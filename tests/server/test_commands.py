@@ -2,11 +2,11 @@ import json
 import time
 
 import pytest
+from support import PQSLICE, pqslice
+from support.fabric import pair
 
 from pqslice.common.secret import Secret
 from pqslice.controller.protocol import JoinToken
-from support import PQSLICE, pqslice
-from support.fabric import pair
 
 pytestmark = pytest.mark.system
 

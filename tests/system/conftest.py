@@ -1,5 +1,4 @@
 import pytest
-
 from support.fabric import Fabric, pair, two_nodes
 
 

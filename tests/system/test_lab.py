@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 from scapy.utils import rdpcap
+from support import PQSLICE, ROOT, eventually
+from support.fabric import Fabric, unique_name
 
 from pqslice.controller.client import LABS
-from support import PQSLICE, ROOT, eventually, pqslice
-from support.fabric import Fabric, unique_name
 
 pytestmark = pytest.mark.system
 

@@ -8,6 +8,9 @@ import tarfile
 import threading
 
 import pytest
+from support import PATIENCE, PQSLICE, eventually
+from support.fabric import Fabric, pair, two_nodes
+from support.traffic import CANARY, Stream, Tap, Wire, frame
 
 from pqslice.common.errors import PqsliceError
 from pqslice.common.namespaces import run_in
@@ -15,9 +18,6 @@ from pqslice.controller.node.disk import Disk
 from pqslice.pqc import messages
 from pqslice.pqc.hybrid import Initiator
 from pqslice.pqc.tls import Endpoint
-from support import PATIENCE, PQSLICE, eventually
-from support.fabric import Fabric, pair, two_nodes
-from support.traffic import CANARY, Stream, Tap, Wire, frame
 
 pytestmark = pytest.mark.system
 

@@ -8,11 +8,11 @@ import subprocess
 import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
-
-from pqslice.lab.bench import bandwidth, throughput
 from support import PATIENCE, PQSLICE, ROOT, eventually
 from support.fabric import pair
 from support.traffic import Stream, Tap, Wire, frame
+
+from pqslice.lab.bench import bandwidth, throughput
 
 pytestmark = pytest.mark.system
 

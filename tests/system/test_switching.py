@@ -9,11 +9,11 @@ import pytest
 from scapy.layers.inet import IP, UDP
 from scapy.layers.inet6 import ICMPv6ND_NA, ICMPv6ND_NS, ICMPv6ND_RA, ICMPv6NDOptDstLLAddr, IPv6
 from scapy.layers.l2 import ARP, Dot1Q, Ether
-
-from pqslice.ovs.pipeline import ECHO_MAC, PROBE_MAC
 from support import PATIENCE, eventually
 from support.fabric import Fabric, pair
 from support.traffic import CANARY, Tap, frame, passes
+
+from pqslice.ovs.pipeline import ECHO_MAC, PROBE_MAC
 
 pytestmark = pytest.mark.system
 

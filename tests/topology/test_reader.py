@@ -5,13 +5,13 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import ROOT, pqslice
 
 from pqslice.common.errors import BadInput
 from pqslice.controller.topology import units
 from pqslice.controller.topology.model import json_schema
 from pqslice.controller.topology.reader import read_topology
 from pqslice.controller.topology.writer import to_yaml
-from support import ROOT, pqslice
 
 EXAMPLES = sorted((ROOT / "topologies").glob("*.yaml"))
 SAMPLE = (ROOT / "topologies/leaf-spine.yaml").read_text()

@@ -6,7 +6,6 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-
 from support import vm
 
 pytestmark = [pytest.mark.system, pytest.mark.slow, pytest.mark.timeout(1000)]
@@ -19,8 +18,8 @@ TESTS = [name for file in FILES for name in re.findall(r"(?m)^def (test_\w+)", f
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     exchange = tmp_path_factory.mktemp("vm")
-    options = "-v --tb=short -p no:cacheprovider -p pytest_timeout --noconftest --junitxml=/run/exchange/results.xml"
-    settings = "TEST_PATIENCE=120 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"
+    options = "-v --tb=short --color=no -p no:cacheprovider -p pytest_timeout --confcutdir=tests/vm/guest --junitxml=/run/exchange/results.xml"
+    settings = "TEST_PATIENCE=80 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"
     console = vm.run(f"{settings} {sys.executable} -m pytest {options} {' '.join(map(str, FILES))}", exchange, 900)
     assert (exchange / "results.xml").exists(), console
     return list(ElementTree.parse(exchange / "results.xml").iter("testcase")), console

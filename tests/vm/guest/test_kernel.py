@@ -8,12 +8,12 @@ import subprocess
 from ipaddress import ip_address
 
 import pytest
-
-from pqslice.common.namespaces import run_in
-from pqslice.controller.support.frames import send_plaintext_vxlan
 from support import PATIENCE, PQSLICE, eventually
 from support.fabric import Fabric, pair
 from support.traffic import CANARY, Stream, Tap, Wire, frame
+
+from pqslice.common.namespaces import run_in
+from pqslice.controller.support.frames import send_plaintext_vxlan
 
 NODES = ["pool-1", "pool-2", "bare-3", "bare-4", "engine-5"]
 SLICES = {"pooled": NODES[:2], "pooled-too": NODES[:2], "marked": NODES[2:4], "marked-too": NODES[2:4]}

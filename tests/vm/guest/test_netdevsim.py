@@ -7,6 +7,7 @@ from ipaddress import ip_address, ip_network
 from pathlib import Path
 
 import pytest
+from support import pqslice
 
 from pqslice.common.errors import PqsliceError
 from pqslice.common.secret import Secret
@@ -16,7 +17,6 @@ from pqslice.dpu.kernel.backend import KernelBackend
 from pqslice.dpu.links import Links
 from pqslice.dpu.port_rates import PortRates
 from pqslice.dpu.representors import detect_mode, find_representors
-from support import pqslice
 
 LOCAL, REMOTE = ip_address("192.0.2.1"), ip_address("192.0.2.2")
 
