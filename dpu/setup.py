@@ -62,11 +62,12 @@ async def look(uplink: str | None, side: Side | None) -> Card:
     parameter = ("dev", "param", "show", device, "name", "flow_steering_mode")
     steering = await _devlink_value(parameter, r'"value": ?"(\w+)"')
     features = await _output("ethtool", "--show-features", uplink)
+    burnt_in = await _output("ethtool", "--show-permaddr", uplink)
     return Card(
         side=side,
         uplink=uplink,
         device=device,
-        seed=f"{_text(Path('/etc/machine-id'))} {device} {(await _output('ethtool', '--show-permaddr', uplink)).strip()}",
+        seed=f"{_text(Path('/etc/machine-id'))} {device} {burnt_in.strip()}",
         sysfs=sysfs,
         mtu=int(_text(NET / uplink / "mtu")),
         eswitch=eswitch,

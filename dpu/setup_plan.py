@@ -189,5 +189,6 @@ def libvirt_xml(vf: Vf) -> str:
     domain, bus, slot, function = re.split(r"[:.]", vf.pci)
     return (
         f"<!-- VF {vf.index} -->\n<hostdev mode='subsystem' type='pci' managed='no'>\n  <source>\n"
-        f"    <address domain='0x{domain}' bus='0x{bus}' slot='0x{slot}' function='0x{function}'/>\n  </source>\n</hostdev>"
+        f"    <address domain='0x{domain}' bus='0x{bus}' slot='0x{slot}' function='0x{function}'/>\n"
+        "  </source>\n</hostdev>"
     )

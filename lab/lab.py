@@ -117,14 +117,14 @@ class Lab:
         """Waits for the ports that `follow` makes to join their slices. Without a server, the lab stays as it is."""
         deadline = time.monotonic() + SECONDS_FOR_PORTS
         with contextlib.suppress(Unavailable):
-            while time.monotonic() < deadline:
+            for _ in _looks():
                 status = self.follow()
                 working = {node["name"] for node in status["nodes"] if node["state"] != "down"}
                 endpoints = (each for entry in status["slices"] for each in entry["endpoints"].values())
                 late = {each["node"] for each in endpoints if each["state"] in ("pending", "waiting")}
-                if not any(self.system.pid(node, "controller") for node in late & working):
+                is_coming = any(self.system.pid(node, "controller") for node in late & working)
+                if not is_coming or time.monotonic() > deadline:
                     return
-                time.sleep(0.05)
 
     def info(self) -> Json:
         system, wiring, login = self.system, self.notes.wiring, self.login
@@ -256,7 +256,9 @@ class Lab:
             system.start(name, process, system.inside(name, *PQSLICE, "run"), {"PQSLICE_BACKEND": backend})
 
     def _until_healthy(self, deadline: float, progress: Callable[[str], None]) -> None:
-        while not (status := self.follow())["healthy"]:
+        for _ in _looks():
+            if (status := self.follow())["healthy"]:
+                return
             for node in status["nodes"]:
                 for process in NODE_PROCESSES:
                     self.system.require_running(node["name"], process)
@@ -267,7 +269,14 @@ class Lab:
                 causes = [each["message"] for each in status["warnings"]]
                 causes += [each["reason"] for each in status["nodes"] + status["slices"] if "reason" in each]
                 raise PqsliceError(f"the lab did not come up: {'; '.join(causes[:3])}")
-            time.sleep(0.1)
+
+
+def _looks() -> Iterator[None]:
+    """Paces a wait, so that looking leaves a slow machine to the nodes."""
+    while True:
+        started = time.monotonic()
+        yield
+        time.sleep(min(3, 3 * (time.monotonic() - started)))
 
 
 def _listener(port: int) -> socket.socket:

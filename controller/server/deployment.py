@@ -91,7 +91,7 @@ class Deployment:
         try:
             process = await asyncio.create_subprocess_exec(
                 *("ovsdb-server", str(self.database), f"--remote=punix:{socket}", "--no-chdir"),
-                *(f"--unixctl={socket.with_suffix('.ctl')}", "-vconsole:warn", "-vsyslog:off"),
+                *(f"--unixctl={socket.with_suffix('.ctl')}", "-vconsole:warn", "-vfatal_signal:off", "-vsyslog:off"),
                 stdin=asyncio.subprocess.DEVNULL,
                 process_group=0,
                 preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),

@@ -264,7 +264,7 @@ class _Tester:
         if self._forged:
             return (
                 "failed",
-                f"{self._forged} of {FORGERIES} forged frames entered the slice; the underlay must drop UDP {vxlan_port}",
+                f"{self._forged} of {FORGERIES} forged frames got in; the underlay must drop UDP {vxlan_port}",
             )
         if not (twins and is_exposed):
             return (

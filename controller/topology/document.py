@@ -30,6 +30,12 @@ _ENCODINGS = [
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
+# What a parser's own complaint about such a line, or the one after it, would not make plain.
+_UNSEEN_CAUSES = {
+    " *\t": "a tab is used to indent; use spaces",
+    "[^#\"']*\xa0": "holds a no-break space, as text from a web page does; type a plain one",
+    "```": "this is a Markdown fence; remove the line",
+}
 
 Path = tuple[str | int, ...]
 
@@ -85,9 +91,10 @@ def _parse(raw: bytes) -> Document:
             complaint = _syntax_problem(error, text)
         except (ValueError, OverflowError, AssertionError):  # how it meets bad escapes and %YAML versions
             pass
-    tabs = [number for number, line in enumerate(text.split("\n"), 1) if re.match(r" *\t", line)]
-    if complaint.line in tabs:
-        raise BadInput(Problem((), "a tab is used to indent; use spaces", number) for number in tabs[:50])
+    for pattern, message in _UNSEEN_CAUSES.items():
+        lines = [number for number, line in enumerate(text.split("\n"), 1) if re.match(pattern, line)]
+        if any(0 <= (complaint.line or 0) - number <= 1 for number in lines):
+            raise BadInput(Problem((), message, number) for number in lines[:50])
     raise BadInput([complaint])
 
 

@@ -97,9 +97,10 @@ def engine(request):
         lab.down()
 
 
-def tshark(engine, packets, tmp_path, high, key=KEY):
+def tshark(engine, packets, tmp_path, high):
     wrpcap(str(tmp_path / "wire.pcap"), [Ether(each) for each in packets])
-    sa = f'"IPv{engine.version}","*","*","{SPI:#x}","AES-GCM with 16 octet ICV [RFC4106]","0x{key.hex()}","NULL","","64-bit","{high}"'
+    cipher = f'"AES-GCM with 16 octet ICV [RFC4106]","0x{KEY.hex()}"'
+    sa = f'"IPv{engine.version}","*","*","{SPI:#x}",{cipher},"NULL","","64-bit","{high}"'
     options = [f"uat:esp_sa:{sa}", "esp.enable_encryption_decode:TRUE", "esp.enable_authentication_check:TRUE"]
     subprocess.run([ROOT / "tests/support/newer_tshark.sh", ROOT / "build/tshark"], check=True)
     command = [

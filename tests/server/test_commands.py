@@ -1,8 +1,9 @@
 import json
+import subprocess
 import time
 
 import pytest
-from support import PQSLICE, pqslice
+from support import PQSLICE, eventually, pqslice
 from support.fabric import pair
 
 from pqslice.common.secret import Secret
@@ -99,3 +100,23 @@ def test_login_and_tokens(server, tmp_path):
     assert "watcher" in server.cli("token", "list").stdout
     server.cli("token", "revoke", "watcher")
     assert "revoked" in pqslice("status", status=1, XDG_CONFIG_HOME=tmp_path).stderr
+
+
+def test_with_tls_the_api_may_listen_anywhere(server, tmp_path):
+    key, certificate = tmp_path / "api.key", tmp_path / "api.crt"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=api -addext subjectAltName=IP:169.254.128.1"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    places = {"PQSLICE_STATE_DIR": str(tmp_path), "PQSLICE_RUN_DIR": str(tmp_path)}
+    program = server.system.inside("@server", PQSLICE)
+    pqslice("init", "--advertise", "169.254.128.1:7999", program=program, **places)
+    serve = [*program, "serve", "--listen=0.0.0.0", f"--tls-cert={certificate}", f"--tls-key={key}"]
+    server.system.start("@server", "second", serve, places)
+    eventually(lambda: pqslice("status", status=None, **places).returncode == 0)  # by its local socket
+    remote = {
+        "PQSLICE_URL": "https://169.254.128.1:8470",
+        "PQSLICE_TOKEN": (tmp_path / "server/admin.token").read_text(),
+    }
+    pqslice("status", program=program, PQSLICE_CA_FILE=certificate, NO_PROXY="*", **remote)
+    assert "CERTIFICATE_VERIFY_FAILED" in pqslice("status", program=program, status=1, NO_PROXY="*", **remote).stderr
+    server.system.stop("@server", "second")
+    assert "warn" not in server.system.log("@server", "second").read_text().lower()

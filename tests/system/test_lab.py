@@ -88,7 +88,7 @@ def test_what_is_missing_is_named_in_one_line_with_its_cure(lab, tmp_path):
 @pytest.mark.parametrize(("form", "example"), [("wheel", "two-dpus"), ("git URL", "leaf-spine")])
 def test_an_installed_package_brings_up_an_example(lab, form, example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("CARGO_TARGET_DIR", str(ROOT / "build/packaging"))
+    monkeypatch.setenv("CARGO_TARGET_DIR", str(ROOT / "dpu/engine/target"))
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "venv"], check=True)
     pip, source = [sys.executable, "-m", "pip", "--quiet"], f"git+file://{ROOT}"
     if form == "wheel":

@@ -6,6 +6,7 @@ import json
 import socket
 import tarfile
 import threading
+from datetime import timedelta
 
 import pytest
 from support import PATIENCE, PQSLICE, eventually
@@ -15,6 +16,7 @@ from support.traffic import CANARY, Stream, Tap, Wire, frame
 from pqslice.common.errors import PqsliceError
 from pqslice.common.namespaces import run_in
 from pqslice.controller.node.disk import Disk
+from pqslice.controller.server.deployment import Deployment
 from pqslice.pqc import messages
 from pqslice.pqc.hybrid import Initiator
 from pqslice.pqc.tls import Endpoint
@@ -207,3 +209,16 @@ def test_no_secret_reaches_the_store_a_log_or_the_bundle(fabric, tmp_path):
     assert json.loads(contents["missing.json"]).keys() <= {"node/journal.txt"}
     for content in [*contents.values(), fabric.logs().encode(), (home / "state/server/store.db").read_bytes()]:
         assert not any(secret in content for secret in (token, b"PRIVATE KEY", b"pqsjoin1", CANARY))
+
+
+def test_a_certificate_near_its_end_is_renewed_without_loss(fabric):
+    disk = Disk(fabric.system.home("a") / "state/node")
+    identity, issuer = disk.identity(), Deployment(fabric.system.home("@server") / "state/server").issuer()
+    brief = issuer.as_authority().issue(identity.subject, identity.chain[0].public_key(), timedelta(days=9))
+    with Stream(fabric, "red") as stream:
+        fabric.lab.stop("a", "controller", kill=False)
+        identity.with_chain([brief, *issuer.chain])
+        fabric.lab.start("a", "controller")
+        eventually(lambda: disk.identity().expires >= identity.expires)
+        fabric.until(lambda now: now["healthy"] and not now["warnings"])
+    assert stream.lost == 0

@@ -62,8 +62,8 @@ def test_files_as_people_write_them(raw):
 
 def test_text_stays_as_typed():
     text = (
-        HEAD
-        + "slices:\n  no: {snssai: {sst: 1, sd: 000010}, description: 1.10, endpoints: {007: {node: a, port: p, mac: 12:34:56:00:00:02}}}\n"
+        HEAD + "slices:\n  no: {snssai: {sst: 1, sd: 000010}, description: 1.10, "
+        "endpoints: {007: {node: a, port: p, mac: 12:34:56:00:00:02}}}\n"
     )
     text += (
         '  007: {snssai: {sst: 1, sd: 00e100}, security: {kem: Kyber768}, description: "\\U0001F600", endpoints: {}}\n'
@@ -95,6 +95,7 @@ BOMB = "a: &0 [x]\n" + "".join(f"k{n}: &{n + 1} [{', '.join([f'*{n}'] * 9)}]\n" 
     [
         ("# nothing\n", "f.yaml:1: it is empty"),
         ("name: x\nnodes:\n\ta: {}\n", "f.yaml:3: a tab is used"),
+        ("name:\xa0x\nnodes: {}\n", "f.yaml:1: holds a no-break space"),
         (HEAD + "name: y\n", "f.yaml:5: name: duplicate key, first on line 1"),
         (HEAD + "---\nname: y\n", "a second document"),
         (HEAD + "slizes: {}\n", "f.yaml:5: slizes: unknown key; did you mean `slices`?"),
@@ -119,7 +120,7 @@ BOMB = "a: &0 [x]\n" + "".join(f"k{n}: &{n + 1} [{', '.join([f'*{n}'] * 9)}]\n" 
             "4,000 tunnels",
         ),
     ],
-    ids=range(22),
+    ids=range(23),
 )
 def test_refusals_name_the_place_and_the_cause(text, expected):
     assert expected in refusal(text)

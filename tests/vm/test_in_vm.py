@@ -18,8 +18,9 @@ TESTS = [name for file in FILES for name in re.findall(r"(?m)^def (test_\w+)", f
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     exchange = tmp_path_factory.mktemp("vm")
-    options = "-v --tb=short --color=no -p no:cacheprovider -p pytest_timeout --confcutdir=tests/vm/guest --junitxml=/run/exchange/results.xml"
-    settings = "TEST_PATIENCE=80 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"
+    options = "-v --tb=short --color=no -p no:cacheprovider -p pytest_timeout"
+    options += f" --confcutdir={GUEST} --junitxml=/run/exchange/results.xml"
+    settings = "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"
     console = vm.run(f"{settings} {sys.executable} -m pytest {options} {' '.join(map(str, FILES))}", exchange, 900)
     assert (exchange / "results.xml").exists(), console
     return list(ElementTree.parse(exchange / "results.xml").iter("testcase")), console
