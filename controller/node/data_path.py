@@ -93,7 +93,8 @@ class DataPath:
         machine, facts = await self._survey()
         placement, carriers = place(intent, machine), wanted.carrier_ports(intent, self.memory)
         port_problems = await self.switch.attach(placement, carriers)
-        if time.monotonic() >= self._next_audit:
+        is_unsafe = not self.trouble and self._in_hardware and self.capability.offload != "packet"
+        if is_unsafe or time.monotonic() >= self._next_audit:
             await self._audit()
         if time.monotonic() >= self._next_inspection:
             await self._inspect()
