@@ -24,7 +24,7 @@ lint: test-setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
 	cargo fmt $(ENGINE) --check
 	cargo clippy $(ENGINE) --locked --quiet --all-targets -- -D warnings
 

@@ -6,7 +6,6 @@ A packet picks its class by its priority, which OVS's `set_queue` and the engine
 import json
 from collections.abc import Mapping
 
-from pqslice.common.errors import PqsliceError
 from pqslice.common.tasks import run_tool
 
 ROOT_CLASS, OTHER_TRAFFIC = 0xFFF1, 0xFFF0  # no queue reaches these; the second also marks the tree as ours
@@ -48,22 +47,20 @@ class Shaper:
         self._applied: tuple[int | None, Mapping[int, int]] | None = None
 
     async def apply(self, capacity: int | None, rates: Mapping[int, int]) -> None:
-        """Leaves the uplink alone unless some slice has a guarantee. Raises if it cannot enforce one."""
-        wanted = (capacity, rates) if any(rates.values()) else (None, {})
-        if wanted == self._applied:
+        """The tree is there whenever the capacity is known, since making it later would drop others' packets."""
+        if (capacity, rates) == self._applied:
             return
         previous, self._applied = self._applied, None
-        before = previous[1] if previous and previous[0] == wanted[0] and previous[0] else await self._read_back()
-        if wanted[1] and capacity:
+        is_known = previous is not None and capacity is not None and previous[0] == capacity
+        before = previous[1] if previous and is_known else await self._read_back()
+        if capacity:
             lines = commands(self._uplink, capacity, rates, before)
-            if before is not None and (not previous or previous[0] != capacity):
+            if before is not None and not is_known:  # the root's rates too
                 lines += commands(self._uplink, capacity, {}, None)[1:]
             await run_tool("tc", "-batch", "-", stdin="\n".join(lines) + "\n")
         elif before is not None:
             await run_tool("tc", "qdisc", "del", "dev", self._uplink, "root")
-        if wanted[1] and not capacity:
-            raise PqsliceError("the uplink's capacity is unknown; declare its link with a `capacity`")
-        self._applied = wanted
+        self._applied = capacity, rates
 
     async def _read_back(self) -> dict[int, int] | None:
         """Our queues, with rates that match none, or None if the tree is not ours."""

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 from pqslice.common.errors import PqsliceError
+from pqslice.controller import requirements
 from pqslice.controller.protocol import BackendKind
 from pqslice.controller.settings import Settings
 from pqslice.controller.topology.model import Node, Ports
@@ -19,12 +20,13 @@ DATAPATHS: dict[BackendKind | None, Datapath] = {"kernel": "system", "engine": "
 
 async def choose(node: Node, settings: Settings) -> BackendKind:
     asked = settings.backend if node.backend == "auto" else node.backend
-    if asked == "engine":
-        return "engine"
-    problem = await asyncio.to_thread(kernel_problem)
-    if problem and (asked == "kernel" or node.offload in ("packet", "crypto")):
-        raise PqsliceError(f"the kernel backend cannot run: {problem}; load the module, or use `backend: engine`")
-    return "engine" if problem else "kernel"
+    if asked != "engine":
+        if not (problem := await asyncio.to_thread(kernel_problem)):
+            return "kernel"
+        if asked == "kernel" or node.offload in ("packet", "crypto"):
+            raise PqsliceError(f"the kernel backend cannot run: {problem}; load the module, or use `backend: engine`")
+    requirements.need_tun()
+    return "engine"
 
 
 async def site_of(node: Node, uplink: str, ports: Ports, settings: Settings) -> Site:

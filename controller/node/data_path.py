@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -143,7 +144,7 @@ class DataPath:
         return Machine(links, uplink, representors, self.switch.bridge.ports, functions), facts
 
     async def _audit(self) -> None:
-        started = time.process_time()
+        started, self._next_audit = time.process_time(), math.inf
         try:
             self.capability = await self.backend.prepare(Forwarding(self._in_hardware, self._stop_traffic))
             if problem := await self._match_hardware_offload():
@@ -153,7 +154,8 @@ class DataPath:
                 self.trouble = None
         except BackendError as error:
             await self._suspend("backend", str(error))
-        self._next_audit = _next_reading(AUDIT_SECONDS, started)
+        # A disturbance in the meantime has asked for another at once.
+        self._next_audit = min(self._next_audit, _next_reading(AUDIT_SECONDS, started))
 
     async def _inspect(self) -> None:
         started = time.process_time()

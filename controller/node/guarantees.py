@@ -27,12 +27,17 @@ class Guarantees:
         self.problem, self.queued, self._failed = "", False, None
         try:
             # Offloaded packets never meet a queue of the kernel's.
-            await self._shaper.apply(intent.uplink_capacity, {} if offloaded else rates)
+            await self._shaper.apply(None if offloaded else intent.uplink_capacity, rates)
             if offloaded:
                 ports: dict[int, set[str]] = {number: set() for number, rate in rates.items() if rate}
                 for endpoint, interface in placement.interfaces.items():
                     ports.get(numbers[endpoint.slice], set()).add(interface)
                 await self._port_rates.apply({n: (rates[n], frozenset(ports[n])) for n in ports})
-            self.queued = any(rates.values()) and not offloaded
+            elif intent.uplink_capacity:
+                self.queued = True
+            else:
+                self.problem = "the uplink's capacity is unknown; declare its link with a `capacity`"
         except PqsliceError as error:
             self.problem, self._failed = str(error), (intent, time.monotonic() + RETRY_SECONDS)
+        if not any(rates.values()):
+            self.problem = ""

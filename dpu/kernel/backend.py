@@ -48,6 +48,7 @@ class KernelBackend:
         self._engine = EngineControl(site.run_dir)
         self._capability: Capability | None = None
         self._device = 0
+        self._link_events: socket.socket | None = None
         self._tunnels: dict[int, Tunnel] = {}
         self._installed: dict[int, Installed] = {}
         self._retired: dict[int, Counter[str]] = defaultdict(Counter)  # what SAs that are gone had counted
@@ -135,10 +136,13 @@ class KernelBackend:
 
     async def disturbed(self) -> None:
         """Taking the uplink down deletes all that it held, and the kernel sends no word of that but the link's."""
-        with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK) as events:
-            events.bind((0, _LINK_EVENTS))
-            with contextlib.suppress(OSError):
-                await asyncio.get_running_loop().sock_recv(events, 1)
+        if self._link_events is None:  # kept open, so that no event falls between two calls
+            self._link_events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
+            self._link_events.bind((0, _LINK_EVENTS))
+        with contextlib.suppress(OSError):  # none is left, or too many came
+            await asyncio.get_running_loop().sock_recv(self._link_events, 1)
+            while self._link_events.recv(1):
+                pass
 
     async def set_tunnel(self, tunnel: Tunnel) -> None:
         most = self._capability and self._capability.max_tunnels
@@ -212,6 +216,8 @@ class KernelBackend:
     async def close(self) -> None:
         self._xfrm.close()
         self._engine.hang_up()
+        if self._link_events:
+            self._link_events.close()
 
     async def _refresh(self) -> None:
         self._installed = plan.by_tag(await self._xfrm.states(), await self._xfrm.policies())

@@ -66,7 +66,7 @@ def test_curl_creates_and_deletes_a_slice_while_another_loses_nothing(fabric):
 
 
 def test_a_guarantee_that_cannot_be_enforced_says_so(fabric):
-    fabric.run("b", "tc", "qdisc", "add", "dev", "p0", "root", "handle", "7:", "pfifo")
+    fabric.run("b", "tc", "qdisc", "replace", "dev", "p0", "root", "handle", "7:", "pfifo")
     status = fabric.write("PATCH", "/slices/blue", {"bandwidth": {"guaranteed": "1G"}}).json()["status"]
     assert status["guarantee"]["state"] == "booked" and fabric.until_warned("guarantee_not_enforced")["healthy"]
     assert "pfifo 7:" in fabric.run("b", "tc", "qdisc", "show", "dev", "p0")

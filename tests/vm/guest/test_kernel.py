@@ -105,6 +105,18 @@ def test_every_pairing_over_ipv4(fabric):
     every_pair_talks(fabric)
 
 
+def test_with_a_pool_unicast_needs_nothing_that_the_card_lacks(fabric):
+    def datapath_flow(name, node):
+        ends = "dl_src=02:00:00:00:00:01,dl_dst=02:00:00:00:00:02,nw_src=10.0.0.1,nw_dst=10.0.0.2"
+        packet = f"in_port=pf0vf{list(SLICES).index(name)},tcp,{ends}"
+        return fabric.run(node, "ovs-appctl", "ofproto/trace", "pqs-br", packet).rpartition("Megaflow:")[2]
+
+    match, _, actions = datapath_flow("pooled-too", "pool-1").strip().partition("\nDatapath actions: ")
+    assert re.fullmatch(r"set\(tunnel\([^ ]*tos=0xb8[^ ]*\)\),\d+", actions) and actions.count("set(") == 1, actions
+    assert not re.search(r"mark|arp|hash|ct_", match), match
+    assert "skb_mark" in datapath_flow("marked", "bare-3")
+
+
 def test_tcp_between_a_kernel_and_the_engine(fabric):
     with fabric.socket("everyone/engine-5") as listener, fabric.socket("everyone/pool-1") as client:
         listener.bind(("", 80))
