@@ -65,7 +65,8 @@ def test_sixteen_slices_with_jumbo_frames(lab, tmp_path):
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_up_leaves_nothing_after_down(lab, how):
-    up = subprocess.Popen([PQSLICE, "lab", "up", "leaf-spine"], env=os.environ | {"PQSLICE_LAB": lab.system.name})
+    command = ["env", "--default-signal=INT", PQSLICE, "lab", "up", "leaf-spine"]  # a background job ignores it
+    up = subprocess.Popen(command, env=os.environ | {"PQSLICE_LAB": lab.system.name})
     eventually(lambda: lab.system.pid("dpu-1", "engine"))
     up.send_signal(how)
     assert up.wait() != 0 and bool(lab.system.places()) == (how == signal.SIGKILL)
