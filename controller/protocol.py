@@ -104,6 +104,7 @@ class TunnelReport(Record):
     outbound_spi: int | None = None
     demand_met: int = 0
     key_age: float | None = None
+    rekey_after: float | None = None  # the age at which this end starts or asks for a rekey
     rekey_problem: str = ""
     rekeys: int = 0
     exchange_seconds: float | None = None
@@ -130,6 +131,8 @@ class Report(Record):
     guarantee_problem: str = ""
     channels: dict[Name, str] = {}  # by peer, why there is none; empty when there is one
     slices: dict[Word, SliceReport] = {}
+    sas: int = 0
+    counted_at: float | None = None
     drops: Counts = {}
 
 

@@ -47,6 +47,7 @@ EXCHANGE_TIMEOUT = 10.0
 FIRST_RETRY, LONGEST_RETRY = 0.2, 5.0
 MOST_AT_ONCE = 64
 EARLIEST_REKEY = 0.85  # of the interval; the jitter keeps tunnels that came up together from staying in step
+LATEST_REKEY = 1.25  # the responder's clock matters only if the initiator has a longer interval, so it gives it time
 
 
 @dataclass(frozen=True)
@@ -330,7 +331,7 @@ class Keying:
         tunnel.agreed = tunnel.last_terms = offer.terms
         tunnel.keyed_at, tunnel.demand_met = now, offer.demand
         tunnel.problem, tunnel.retry_at, tunnel.retry_delay = "", -inf, FIRST_RETRY
-        tunnel.jitter = self._jitter.uniform(EARLIEST_REKEY, 1)
+        tunnel.jitter = self._jitter.uniform(EARLIEST_REKEY, 1) if self.is_initiator else LATEST_REKEY
         return Completed(offer.slice, now - exchange.started)
 
     def _peer_sends_under(self, tunnel: Tunnel, spi: int | None, now: float) -> None:
@@ -361,9 +362,7 @@ class Keying:
             return tunnel.exchange.started + EXCHANGE_TIMEOUT
         if tunnel.needs_keys:
             return tunnel.retry_at
-        # The responder's clock matters only if the initiator has a longer interval, so it gives it time.
-        interval = tunnel.policy.rekey * (tunnel.jitter if self.is_initiator else 1.25)
-        return max(tunnel.retry_at, tunnel.keyed_at + interval)
+        return max(tunnel.retry_at, tunnel.keyed_at + tunnel.policy.rekey * tunnel.jitter)
 
     @property
     def _has_room(self) -> bool:

@@ -40,6 +40,8 @@ def findings(path: DataPath) -> dict[str, Any]:
         "guarantee_problem": path.guarantees.problem,
         "channels": channels,
         "slices": slices,
+        "sas": sum(len(each.inbound) + bool(each.outbound) for each in path.tunnels.state.tunnels.values()),
+        "counted_at": path.tunnels.read_at,
         "drops": drops[0] | dict(path.tunnels.state.drops),
     }
 
@@ -87,6 +89,7 @@ def _tunnel(path: DataPath, tunnel_id: TunnelId, wanted: WantedTunnel, channel_p
         outbound_spi=keyed.spi if keyed else None,
         demand_met=exchange.demand_met if exchange else 0,
         key_age=round(keyed.age, 3) if keyed else None,
+        rekey_after=exchange.jitter * wanted.policy.rekey if exchange else None,
         rekey_problem=obstacle,
         rekeys=history.rekeys,
         exchange_seconds=history.exchange_seconds,

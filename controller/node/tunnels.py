@@ -42,7 +42,7 @@ class Tunnels:
         self._known = False  # whether `state` has been read since the backend last failed
         self.active: dict[TunnelId, WantedTunnel] = {}
         self.refused: dict[TunnelId, str] = {}
-        self.state = BackendState()
+        self.state, self.read_at = BackendState(), 0.0
         self.history: dict[TunnelId, History] = defaultdict(History)
 
     def keyed(self, tunnel: Tunnel) -> Keyed | None:
@@ -166,7 +166,7 @@ class Tunnels:
         self.state, now = await self._backend.read(), time.monotonic()
         self._installed = {tag: tunnel for tag, tunnel in self._installed.items() if tag in self.state.tunnels}
         sas = {tag: found.outbound for tag, found in self.state.tunnels.items() if found.outbound}
-        known, self._known = self._outbound, True
+        known, self._known, self.read_at = self._outbound, True, now
         self._outbound = {
             tag: known[tag] if tag in known and known[tag][0] == sa.spi else (sa.spi, now - sa.age)
             for tag, sa in sas.items()

@@ -120,8 +120,13 @@ class _Assessment:
             reason=_clean(verdict.reason) or None,
             address=str(self._view.topology.nodes[name].address),
             certificate_expires=expires,
-            **facts.model_dump(include={"backend", "mode", "uplink", "uplink_mtu"}) if facts else {},
-            **report.model_dump(include={"version", "applied_revision", "offload", "drops"}) if report else {},
+            **facts.model_dump(include={"backend", "mode", "uplink", "uplink_mtu", "max_tunnels", "vfs"})
+            if facts
+            else {},
+            **report.model_dump(include={"version", "applied_revision", "offload", "drops", "sas", "counted_at"})
+            if report
+            else {},
+            tunnels=sum(len(part.tunnels) for part in report.slices.values()) if report else 0,
             offload_reason=_clean(report.why_not_better if report else "") or None,
         )
 
@@ -175,6 +180,10 @@ class _Assessment:
             spis=[f"{spi:#010x}" for spi in spis] if all(spis) else [],
             addresses=[str(view.state.slices[name].addresses.get(n, view.topology.nodes[n].address)) for n in pair],
             key_age=max(ages, default=None),
+            next_rekey=min(
+                (e.rekey_after - e.key_age for e in ends.values() if e.rekey_after and e.key_age is not None),
+                default=None,
+            ),
             offload="packet" if modes == {"packet"} else "crypto" if modes and "none" not in modes else "none",
             bytes=[ends[node].traffic.get("tx_bytes", 0) if node in ends else 0 for node in pair],
             drops=sum((Counter(end.drops) for end in ends.values()), Counter[str]()),

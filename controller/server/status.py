@@ -32,6 +32,11 @@ class NodeStatus(Record):
     uplink: str | None = None
     uplink_mtu: int | None = None
     certificate_expires: datetime | None = None
+    tunnels: int = 0
+    max_tunnels: int | None = Field(None, description="What its card holds, with room to rekey")
+    sas: int = Field(0, description="Installed, in both directions")
+    vfs: list[str] = []
+    counted_at: float | None = Field(None, description="When it read its counters, in seconds on its own clock")
     drops: dict[str, int] = {}
 
 
@@ -75,6 +80,7 @@ class TunnelStatus(Record):
     spis: list[str] = Field([], description="What each of `nodes` sends under")
     addresses: list[str]
     key_age: float | None = Field(None, description="In seconds")
+    next_rekey: float | None = Field(None, description="In seconds; negative if it is overdue")
     offload: Offload = "none"
     bytes: list[int] = Field([], description="What each of `nodes` has sent")
     drops: dict[str, int] = {}
