@@ -2,19 +2,22 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 from pqslice.common.errors import PqsliceError, cause
-from pqslice.common.tasks import EXPECTED
+from pqslice.common.tasks import EXPECTED, Allowance
 
 log = logging.getLogger(__name__)
 
 MOST_STRANGERS = 256
+CALLS_PER_SECOND = 20  # from one address; each costs a handshake
+REMEMBERED_ADDRESSES = 4096
 SECONDS_BETWEEN_COMPLAINTS = 1.0
 
 # Its third argument is to be called once the caller has proved who it is.
-Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter, Callable[[], None]], Awaitable[None]]
+Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter, Callable[[], object]], Awaitable[None]]
 
 
 async def listen(
@@ -22,18 +25,19 @@ async def listen(
 ) -> NoReturn:
     loop = asyncio.get_running_loop()
     connections: set[asyncio.Task[None]] = set()
-    strangers: dict[asyncio.StreamWriter, None] = {}
+    strangers: dict[asyncio.StreamWriter, str] = {}  # each with its address, oldest first
+    allowances: dict[str, Allowance] = {}
     crashed: asyncio.Future[NoReturn] = loop.create_future()
     quiet_until = 0.0
 
-    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, address: str) -> None:
         nonlocal quiet_until
         try:
             await handler(reader, writer, lambda: strangers.pop(writer, None))
         except EXPECTED as error:
             if loop.time() >= quiet_until:
                 quiet_until = loop.time() + SECONDS_BETWEEN_COMPLAINTS
-                log.warning("connection from %s: %s", (writer.get_extra_info("peername") or "?")[0], cause(error))
+                log.warning("connection from %s: %s", address, cause(error))
         except Exception as bug:
             if writer in strangers:  # what a stranger can cause must not stop us
                 log.exception("connection from a stranger")
@@ -44,13 +48,21 @@ async def listen(
             writer.close()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        # The oldest goes, so that idle connections cannot lock a real caller out.
+        address = (writer.get_extra_info("peername") or "?")[0]
+        allowance = allowances[address] = allowances.pop(address, Allowance(CALLS_PER_SECOND, MOST_STRANGERS))
+        if len(allowances) > REMEMBERED_ADDRESSES:
+            del allowances[next(iter(allowances))]
+        if not allowance.permits_one():
+            writer.transport.abort()
+            return
+        # The oldest of the most crowded address goes, so that idle connections cannot lock a real caller out.
         if len(strangers) >= MOST_STRANGERS:
-            oldest = next(iter(strangers))
+            crowds = Counter(strangers.values())
+            oldest = max(strangers, key=lambda each: crowds[strangers[each]])
             del strangers[oldest]
             oldest.transport.abort()
-        strangers[writer] = None
-        task = loop.create_task(serve(reader, writer))
+        strangers[writer] = address
+        task = loop.create_task(serve(reader, writer, address))
         connections.add(task)
         task.add_done_callback(connections.discard)
 

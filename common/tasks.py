@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import logging
 import random
-from collections.abc import Awaitable, Callable, Coroutine
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, NoReturn
 
 from pqslice.common.errors import Fatal, PqsliceError, cause
@@ -52,6 +53,20 @@ async def first_to_end(*jobs: Coroutine[Any, Any, object]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
+async def side_by_side(jobs: Sequence[Coroutine[Any, Any, object]]) -> None:
+    """Runs them all, so that their requests travel in batches. The first exception cancels the rest."""
+    if len(jobs) == 1:
+        await jobs[0]
+        return
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 class Nudge:
     """Wakes one looping task. Nudges that arrive while it works count as one."""
 
@@ -66,6 +81,25 @@ class Nudge:
             async with asyncio.timeout(at_most):
                 await self._event.wait()
         self._event.clear()
+
+
+class Allowance:
+    """Holds something to a rate, and lets a burst pass."""
+
+    def __init__(self, per_second: float, burst: float) -> None:
+        self._rate, self._burst = per_second, burst
+        self._left, self._counted_at = burst, time.monotonic()
+
+    def spend(self, amount: float) -> float:
+        """Returns the seconds until it is paid off."""
+        now = time.monotonic()
+        self._left = min(self._burst, self._left + (now - self._counted_at) * self._rate) - amount
+        self._counted_at = now
+        return max(0, -self._left / self._rate)
+
+    def permits_one(self) -> bool:
+        self.spend(0)
+        return self._left >= 1 and not self.spend(1)
 
 
 class Changes:

@@ -68,7 +68,7 @@ class Page:
                 self.add("tunnel_up", tunnel.trouble is None, **ends)
                 self.add("tunnel_rekeys", tunnel.rekeys, **ends)
                 self.add("tunnel_exchange_seconds", tunnel.exchange_seconds, **ends)
-                self.add("tunnel_key_age_seconds", tunnel.key_age, **ends)
+                self.add("tunnel_key_age_seconds", report.key_age(tunnel), **ends)
                 self.add("tunnel_epoch", tunnel.epoch, **ends)
                 self.add("tunnel_offload", 1, mode=tunnel.offload, **ends)
                 self._add_drops("tunnel_drops", tunnel.drops, **ends)

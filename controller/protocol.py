@@ -3,15 +3,19 @@
 import asyncio
 import base64
 import binascii
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from pqslice.common.errors import BadInput, PqsliceError
+from pqslice.common import codec
+from pqslice.common.codec import Decoder, Envelope, ProtocolError
+from pqslice.common.derived import changed_keys
+from pqslice.common.errors import BadInput
 from pqslice.common.secret import Secret
-from pqslice.controller.topology.model import Bandwidth, Endpoint, Node, Ports, Security
+from pqslice.controller.topology.model import MOST_SLICES, Bandwidth, Endpoint, Node, Ports, Security
 from pqslice.controller.topology.values import Address, Name, Network, PortName
 from pqslice.dpu.backend import Encapsulation, Offload
+from pqslice.pqc.messages import Count
 from pqslice.pqc.tls import Channel
 
 LONGEST_MESSAGE = 64 << 20
@@ -22,7 +26,8 @@ SILENCE = 15.0  # after this long without a message, the other end is taken for 
 State = Literal["up", "pending", "degraded", "down"]
 BackendKind = Literal["kernel", "engine"]
 Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:+-]{0,96}$")]
-Counts = dict[Word, Annotated[int, Field(ge=0, lt=1 << 64)]]
+Counts = Annotated[dict[Word, Annotated[int, Field(ge=0, lt=1 << 64)]], Field(max_length=32)]
+Seconds = Annotated[float, Field(ge=-1e12, le=1e12)]
 
 
 class Record(BaseModel):
@@ -55,15 +60,45 @@ class SliceIntent(Record):
     tunnels: dict[Name, RemoteEnd]
 
 
-class Intent(Record):
+class Sliced(Envelope):
+    """After the first on a connection, such a message is `partial`: it has only the slices that changed."""
+
+    partial: bool = False
+    gone: list[Word] = []
+    slices: dict[Word, Any] = {}
+
+    def since(self, earlier: Self | None) -> Self:
+        if earlier is None:
+            return self
+        changed = changed_keys(earlier.slices, self.slices)
+        slices = {key: self.slices[key] for key in changed if key in self.slices}
+        return self.model_copy(
+            update={"partial": True, "slices": slices, "gone": [k for k in changed if k not in slices]}
+        )
+
+    def onto(self, earlier: Self | None) -> Self:
+        if not self.partial:
+            return self
+        if earlier is None:
+            raise ProtocolError("the other end sent a change before the whole")
+        slices = earlier.slices | self.slices if self.slices or self.gone else earlier.slices
+        for key in self.gone:
+            slices.pop(key, None)
+        if len(slices) > MOST_SLICES:
+            raise ProtocolError(f"the other end sent over {MOST_SLICES:,} slices")
+        return self.model_copy(update={"partial": False, "slices": slices, "gone": []})
+
+
+class Intent(Sliced):
     """All that one node needs, and nothing of slices that it is not in."""
 
     type: Literal["intent"] = "intent"
-    format: Literal[1] = 1
     generation: int = 0
     revision: int = 0
     node: Node | None = None  # None until the topology has it, and after it is removed
     ports: Ports = Field(default_factory=Ports)
+    servers: list[str] = []
+    roots: list[str] = []  # the old and the new in PEM, while the CA changes
     uplink_capacity: int | None = None
     peers: dict[Name, Peer] = {}
     slices: dict[Word, SliceIntent] = {}  # by id
@@ -76,7 +111,7 @@ class Facts(Record):
     uplink: PortName
     uplink_mtu: Annotated[int, Field(ge=68, le=1 << 20)]
     mode: Literal["dpu", "nic", "host"]
-    vfs: list[PortName] = []
+    vfs: Annotated[list[PortName], Field(max_length=4096)] = []
     max_tunnels: int | None = None
 
 
@@ -103,8 +138,8 @@ class TunnelReport(Record):
     inbound_spi: int | None = None
     outbound_spi: int | None = None
     demand_met: int = 0
-    key_age: float | None = None
-    rekey_after: float | None = None  # the age at which this end starts or asks for a rekey
+    keyed_at: Seconds | None = None  # on the report's `clock`
+    rekey_after: Seconds | None = None  # the age at which this end starts or asks for a rekey
     rekey_problem: str = ""
     rekeys: int = 0
     exchange_seconds: float | None = None
@@ -119,44 +154,54 @@ class SliceReport(Record):
     drops: Counts = {}
 
 
-class Report(Record):
+class Report(Sliced):
     type: Literal["report"] = "report"
     version: Word
-    applied_revision: int = 0
+    clock: Seconds = 0  # the node's monotonic one
+    time: Seconds | None = None  # and its Unix time
+    seen: tuple[Count, Count] = (0, 0)  # the highest generation and the highest revision that it has heard of
+    applied_generation: Count = 0
+    applied_revision: Count = 0
+    roots: Annotated[list[Word], Field(max_length=2)] = []  # the fingerprints of those that it trusts, on disk too
+    unreachable: Annotated[list[str], Field(max_length=64)] = []  # servers
     facts: Facts | None = None
     trouble: Trouble | None = None  # what stops the node
-    warnings: list[Trouble] = []
+    warnings: Annotated[list[Trouble], Field(max_length=32)] = []
     offload: Offload = "none"
     why_not_better: str = ""
     guarantee_problem: str = ""
     channels: dict[Name, str] = {}  # by peer, why there is none; empty when there is one
     slices: dict[Word, SliceReport] = {}
     sas: int = 0
-    counted_at: float | None = None
+    counted_at: Seconds | None = None
     drops: Counts = {}
 
+    def key_age(self, tunnel: TunnelReport) -> float | None:
+        return None if tunnel.keyed_at is None else round(max(0, self.clock - tunnel.keyed_at), 3)
 
-class Ping(Record):
+
+class Ping(Envelope):
     type: Literal["ping"] = "ping"
 
 
-class Join(Record):
+class Join(Envelope):
     type: Literal["join"] = "join"
     token: str = Field(repr=False)
     request: str
 
 
-class Certified(Record):
+class Certified(Envelope):
     type: Literal["certified"] = "certified"
     chain: str
 
 
-class Refused(Record):
+class Refused(Envelope):
     type: Literal["refused"] = "refused"
+    code: Word = ""
     reason: str
 
 
-class TraceRequest(Record):
+class TraceRequest(Envelope):
     """Follow a frame from one of the node's endpoints, or from its tunnel to a peer."""
 
     type: Literal["trace"] = "trace"
@@ -168,7 +213,7 @@ class TraceRequest(Record):
     destination: Endpoint
 
 
-class TraceReply(Record):
+class TraceReply(Envelope):
     type: Literal["traced"] = "traced"
     id: int
     endpoints: list[Name] = []
@@ -178,23 +223,16 @@ class TraceReply(Record):
 
 
 Message = Intent | Report | Ping | Join | Certified | Refused | TraceRequest | TraceReply
-_MESSAGE: TypeAdapter[Message] = TypeAdapter(
-    Annotated[Message, Field(discriminator="type")], config=ConfigDict(defer_build=True)
-)
+decode = Decoder[Message](Message)
 
 
 def send(channel: Channel, message: Message) -> None:
-    channel.send(message.model_dump_json().encode())
+    channel.send(codec.encode(message))
 
 
-async def receive(channel: Channel, limit: int = LONGEST_MESSAGE) -> Message:
+async def receive(channel: Channel, limit: int = LONGEST_MESSAGE) -> Message | None:
     async with asyncio.timeout(SILENCE):
-        raw = await channel.receive(limit)
-    try:
-        return _MESSAGE.validate_json(raw)
-    except ValidationError as error:
-        where = ".".join(map(str, error.errors()[0]["loc"]))
-        raise PqsliceError(f"the other end sent a message that this version cannot read, at {where}") from None
+        return decode(await channel.receive(limit))
 
 
 class JoinToken(Record):

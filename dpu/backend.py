@@ -69,6 +69,7 @@ class Capability:
     why_not_better: str = ""
     max_tunnels: int | None = None
     warnings: tuple[tuple[str, str], ...] = ()  # each a code and a message
+    repaired: int = 0  # what this `prepare` found missing that an earlier one had put in place
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,10 @@ class BackendState:
 
 
 class Backend(Protocol):
-    """Every change is in force when its call returns. Only installing an SA cannot be repeated."""
+    """Every change is in force when its call returns. Only installing an SA cannot be repeated.
+
+    Calls about different tunnels may run side by side, and then travel in batches.
+    """
 
     async def prepare(self, forwarding: Forwarding) -> Capability:
         """Puts in place, or repairs, what must exist before any tunnel. Called every few seconds."""

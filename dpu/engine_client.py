@@ -1,7 +1,9 @@
 """The `engine` backend: a client of the Rust process's control socket."""
 
 import asyncio
+import functools
 import json
+from importlib.metadata import version
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
@@ -9,9 +11,11 @@ from typing import Any
 from pqslice.common.errors import cause
 from pqslice.common.secret import Secret
 from pqslice.dpu.backend import (
+    TAGS,
     BackendError,
     BackendState,
     Capability,
+    Encapsulation,
     Forwarding,
     Route,
     Sa,
@@ -28,36 +32,48 @@ REPLY_TIMEOUT = 10
 
 
 class EngineControl:
+    """Calls that are made side by side do not wait for each other. The engine answers in order."""
+
     def __init__(self, run_dir: Path) -> None:
         self.socket = run_dir / "engine.sock"
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
-        self._turn = asyncio.Lock()
+        self._connecting, self._reading = asyncio.Lock(), asyncio.Lock()
+        self._batch: list[bytes] = []
 
     def hang_up(self) -> None:
         if self._streams:
             self._streams[1].close()
-        self._streams = None
+        self._streams, self._batch = None, []
 
     async def call(self, request: str, **arguments: object) -> Any:
-        async with self._turn:
-            try:
-                async with asyncio.timeout(REPLY_TIMEOUT):
-                    self._streams = self._streams or await asyncio.open_unix_connection(self.socket, limit=64 << 20)
-                    reader, writer = self._streams
-                    writer.write(json.dumps({request: arguments}).encode() + b"\n")
-                    reply = json.loads(await reader.readuntil())
-            except (OSError, EOFError) as error:
-                self.hang_up()
-                why = "it stopped" if isinstance(error, EOFError) else cause(error)
-                raise BackendError(
-                    f"the engine does not answer at {self.socket} ({why}); start pqslice-engine"
-                ) from None
-            except asyncio.CancelledError:
+        streams = self._streams
+        try:
+            async with asyncio.timeout(REPLY_TIMEOUT):
+                streams = streams or await self._connect()
+                self._batch.append(json.dumps({request: arguments}).encode() + b"\n")
+                async with self._reading:  # first come, first served, which is the order of the requests
+                    if self._batch:
+                        await asyncio.sleep(0)  # for the others of this turn
+                    if streams is not self._streams:
+                        raise EOFError
+                    streams[1].write(b"".join(self._batch))
+                    self._batch = []
+                    reply = json.loads(await streams[0].readuntil())
+        except (OSError, EOFError, asyncio.CancelledError) as error:
+            if streams is self._streams:
                 self.hang_up()  # or the next call would get this one's reply
+            if isinstance(error, asyncio.CancelledError):
                 raise
+            why = "it stopped" if isinstance(error, EOFError) else cause(error)
+            raise BackendError(f"the engine does not answer at {self.socket} ({why}); start pqslice-engine") from None
         if "error" in reply:
             raise BackendError(f"the engine refused: {reply['error']}")
         return reply["ok"]
+
+    async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        async with self._connecting:
+            self._streams = self._streams or await asyncio.open_unix_connection(self.socket, limit=64 << 20)
+            return self._streams
 
 
 class EngineBackend:
@@ -65,15 +81,20 @@ class EngineBackend:
 
     def __init__(self, site: Site) -> None:
         self._site, self._engine = site, EngineControl(site.run_dir)
+        self._version = version("pqslice")
 
     async def prepare(self, forwarding: Forwarding) -> Capability:
         site = self._site
         if site.offload in ("packet", "crypto"):
             raise BackendError(f"`offload: {site.offload}` needs the kernel backend, and this node uses the engine")
-        if (protocol := (await self._engine.call("hello"))["protocol"]) != PROTOCOL:
-            raise BackendError(f"the engine speaks protocol {protocol}, not {PROTOCOL}; restart it")
+        hello = await self._engine.call("hello")
+        if hello["protocol"] != PROTOCOL:
+            raise BackendError(f"the engine speaks protocol {hello['protocol']}, not {PROTOCOL}; restart it")
         await self._engine.call("attach", trunk=TRUNK, esp_port=site.esp_port, vxlan_port=site.vxlan_port)
-        return Capability("none", "the engine encrypts in software" if site.offload == "auto" else "")
+        outdated = ("engine_outdated", f"the engine that runs, {hello['version']}, is not the one that is installed")
+        is_outdated = hello["replaced"] or hello["version"] != self._version
+        why = "the engine encrypts in software" if site.offload == "auto" else ""
+        return Capability("none", why, warnings=(outdated,) if is_outdated else ())
 
     async def disturbed(self) -> None:
         try:
@@ -115,13 +136,18 @@ class EngineBackend:
         self._engine.hang_up()
 
 
+@functools.lru_cache(maxsize=len(TAGS))
+def _route(local: str, remote: str, encapsulation: Encapsulation) -> Route:
+    return Route(ip_address(local), ip_address(remote), encapsulation)
+
+
 def _tunnel(entry: dict[str, Any]) -> TunnelState:
     def sa(fields: dict[str, Any]) -> Sa:
         return Sa(fields["spi"], fields["epoch"], fields["age"], fields["packets"], fields["bytes"])
 
     route, ways = entry["settings"]["route"], {"tx": entry["sent"], "rx": entry["received"]}
     return TunnelState(
-        Route(ip_address(route["local"]), ip_address(route["remote"]), route["encapsulation"]),
+        _route(route["local"], route["remote"], route["encapsulation"]),
         outbound=entry["outbound"] and sa(entry["outbound"]),
         inbound=tuple(map(sa, entry["inbound"])),
         traffic={f"{way}_{unit}": count for way, volume in ways.items() for unit, count in volume.items()},

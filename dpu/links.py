@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import socket
+import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ from typing import Any
 
 from pyroute2 import AsyncIPRoute
 from pyroute2.netlink.exceptions import NetlinkDumpInterrupted, NetlinkError
+from pyroute2.netlink.rtnl import RTM_DELADDR, RTM_DELROUTE, RTM_NEWADDR, RTM_NEWROUTE
+from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
 
 from pqslice.common.errors import PqsliceError
 from pqslice.dpu.backend import Address, Network
@@ -23,6 +27,7 @@ OUR_PROTOCOL = 113
 _IFF_UP = 0x1
 _NO_DAD, _NO_PREFIX_ROUTE = 0x2, 0x200
 _FOREVER = 0xFFFFFFFF
+_TABLE_AT, _LOCAL_TABLE = 20, 255  # in a route's message; the table that each address brings a route into
 _EVENTS = 0x1 | 0x10 | 0x40 | 0x100 | 0x400  # links, and IPv4 and IPv6 addresses and routes
 
 
@@ -77,12 +82,28 @@ class Links:
     def _notice_changes(self) -> None:
         while True:
             try:
-                self._events.recv(1)
+                event = self._events.recv(1 << 16)
             except BlockingIOError:
                 return
-            except OSError:  # too many to hold, which says the same
-                pass
-            self._links = self._routed = None
+            except OSError:  # too many to hold
+                event = b""
+            kind = int.from_bytes(event[4:6], sys.byteorder)
+            if kind in (RTM_NEWROUTE, RTM_DELROUTE):
+                self._routed = self._routed if event[_TABLE_AT] == _LOCAL_TABLE else None
+            elif not (kind in (RTM_NEWADDR, RTM_DELADDR) and self._note_own_address(event, kind == RTM_NEWADDR)):
+                self._links = self._routed = None
+
+    def _note_own_address(self, event: bytes, is_there: bool) -> bool:
+        """There may be thousands, and listing them again for each would cost the square."""
+        entry = ifaddrmsg(event)
+        entry.decode()
+        link = next((each for each in (self._links or {}).values() if each.index == entry["index"]), None)
+        if not self._links or not link or entry.get("IFA_RT_PRIORITY") != OUR_METRIC:
+            return False
+        one = {_interface_of(entry)}
+        addresses = link.our_addresses | one if is_there else link.our_addresses - one
+        self._links = self._links | {link.name: dataclasses.replace(link, our_addresses=addresses)}
+        return True
 
     async def all(self) -> dict[str, Link]:
         self._notice_changes()
@@ -97,7 +118,7 @@ class Links:
     async def _dump(self) -> dict[str, Link]:
         ours, others = defaultdict(set), defaultdict(list)
         async for entry in await self._netlink.addr("dump"):
-            address = ip_interface(f"{entry.get('IFA_LOCAL') or entry.get('IFA_ADDRESS')}/{entry['prefixlen']}")
+            address = _interface_of(entry)
             if entry.get("IFA_RT_PRIORITY") == OUR_METRIC:
                 ours[entry["index"]].add(address)
             elif not (address.version == 6 and address.is_link_local):
@@ -170,6 +191,10 @@ class Links:
         except NetlinkError:
             return None
         return route.get("RTA_OIF"), route.get("RTA_GATEWAY") or str(address)
+
+
+def _interface_of(entry: Any) -> Interface:
+    return ip_interface(f"{entry.get('IFA_LOCAL') or entry.get('IFA_ADDRESS')}/{entry['prefixlen']}")
 
 
 def _address(link: Link, address: Interface) -> dict[str, Any]:

@@ -1,14 +1,30 @@
-"""Makes the bridge hold exactly the wanted flows, in one atomic step."""
+"""Makes the bridge hold exactly the wanted flows, in one atomic step, and notices when it does not."""
 
+import math
 import re
+import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from pqslice.common.derived import changed_keys
 from pqslice.common.tasks import run_tool
-from pqslice.ovs.tables import Flow, Table
+from pqslice.ovs.tables import LONGEST_TIMEOUT, Flow, Table
 
-_DUMPED = re.compile(r"cookie=(0x[0-9a-f]+),.* table=(\d+), n_packets=(\d+),")
+# A timeout has 16 bits, so a flow that is to last longer gets a fresh one this often.
+RENEW_SECONDS = 3600
+TIMING_SLACK = 2
+_DUMPED = re.compile(
+    r"cookie=(0x[0-9a-f]+), duration=(\d+)\S* table=(\d+), n_packets=(\d+), \S+ (?:hard_timeout=(\d+), )?(.*)"
+)
+_PARSED = re.compile(r": ADD (?:table:(\d+) )?(\S+) cookie:(0x[0-9a-f]+) (?:hard:\d+ )?(actions=.*)")
+
+
+@dataclass(frozen=True)
+class Inspection:
+    drops: Counter[tuple[int, str]]  # packets by VNI and cause
+    damaged: int  # flows that someone else has added, changed or deleted
 
 
 class FlowTable:
@@ -17,32 +33,79 @@ class FlowTable:
     def __init__(self, management_socket: Path) -> None:
         self._command = ("ovs-ofctl", "--protocols=OpenFlow14", "--no-names")
         self._target = f"unix:{management_socket}"
-        self._installed: dict[int, Flow | None] | None = None  # by cookie; None for what we did not put there
+        self._groups: Mapping[str, Sequence[Flow]] = {}
+        self._wanted: dict[int, Flow] = {}  # these and the rest are by cookie
+        self._forms: dict[int, int] = {}  # a hash of how OVS prints it
+        self._to_add: set[int] = set()
+        self._to_delete: set[int] = set()
+        self._usurped: set[int] = set()
+        self._is_known = False  # whether the bridge has been read since we started or failed
+
+    def __len__(self) -> int:
+        return len(self._wanted)
 
     def drop_causes(self, cookies: Iterable[int]) -> list[str]:
-        flows = ((self._installed or {}).get(cookie) for cookie in cookies)
+        flows = (self._wanted.get(cookie) for cookie in cookies)
         return [flow.counted_as[1] for flow in flows if flow and flow.counted_as]
 
-    async def set(self, flows: Iterable[Flow]) -> None:
-        if self._installed is None:
-            await self.read_back()
-        installed, wanted = self._installed or {}, {flow.cookie: flow for flow in flows}
-        # Adding comes first. It replaces a flow with the same match, and keeps what that flow had learned.
-        changes = [f"add {flow}" for cookie, flow in wanted.items() if not installed.get(cookie)]
-        changes += [f"delete cookie={cookie:#x}/-1" for cookie in installed.keys() - wanted.keys()]
+    async def replace(self, groups: Mapping[str, Sequence[Flow]]) -> None:
+        """A group that is the same as last time costs nothing."""
+        if not self._is_known:
+            await self.inspect()
+        changed = changed_keys(self._groups, groups)
+        old, new = (
+            {flow.cookie: flow for key in changed for flow in each.get(key, ())} for each in (self._groups, groups)
+        )
+        for cookie in old.keys() - new.keys():
+            del self._wanted[cookie]
+            self._forms.pop(cookie, None)
+            self._to_delete.add(cookie)
+        self._groups, self._to_add = groups, self._to_add | (new.keys() - old.keys())
+        self._wanted |= new
+        now = time.monotonic()
+        adding = {each: flow for each in self._to_add if (flow := self._wanted.get(each)) and flow.ends_at > now}
+        # Adding replaces a flow with the same match, and keeps what that flow had learned. So it comes first, but
+        # for a cookie of ours that is also on someone else's flow.
+        changes = [f"delete cookie={cookie:#x}/-1" for cookie in self._usurped]
+        changes += [f"add {flow.text(now)}" for flow in adding.values()]
+        changes += [f"delete cookie={cookie:#x}/-1" for cookie in self._to_delete - adding.keys()]
+        self._to_add, self._to_delete, self._usurped = set(), set(), set()
         if changes:
-            self._installed = None  # until we know that it worked
+            self._is_known = False
             await run_tool(*self._command, "--bundle", "add-flows", self._target, "-", stdin="\n".join(changes))
-        self._installed = dict(wanted)
+            self._is_known = True
 
-    async def read_back(self) -> Counter[tuple[int, str]]:
-        """Notes what is missing or foreign, for the next `set`. Returns dropped packets by VNI and cause."""
-        dump = await run_tool(*self._command, "dump-flows", self._target)
-        known, drops = self._installed or {}, Counter[tuple[int, str]]()
-        self._installed = {}
-        for cookie_text, table, packets in _DUMPED.findall(dump):
-            if int(table) != Table.LEARNED:
-                flow = self._installed[int(cookie_text, 16)] = known.get(int(cookie_text, 16))
-                if flow and flow.counted_as:
-                    drops[flow.counted_as] += int(packets)
-        return drops
+    async def inspect(self) -> Inspection:
+        """Notes what is missing, changed or foreign, for the next `replace`."""
+        await self._learn_forms()
+        dump, now = await run_tool(*self._command, "dump-flows", self._target), time.monotonic()
+        drops, sound, wrong = Counter[tuple[int, str]](), set[int](), set[int]()
+        for cookie_text, age, table, packets, timeout, rest in _DUMPED.findall(dump):
+            cookie = int(cookie_text, 16)
+            flow = self._wanted.get(cookie)
+            if flow is None and int(table) == Table.LEARNED:
+                continue
+            if (
+                flow is None
+                or self._forms.get(cookie) != hash((table, rest))
+                or bool(timeout) != (flow.ends_at < math.inf)
+            ):
+                wrong.add(cookie)
+                continue
+            sound.add(cookie)
+            if flow.counted_as:
+                drops[flow.counted_as] += int(packets)
+            if timeout and int(timeout) == LONGEST_TIMEOUT and int(age) >= RENEW_SECONDS:
+                self._to_add.add(cookie)
+        missing = {each for each in self._wanted.keys() - sound if self._wanted[each].ends_at > now + TIMING_SLACK}
+        self._to_add |= missing | (wrong & self._wanted.keys())
+        self._to_delete |= wrong
+        self._usurped = wrong & self._wanted.keys()
+        was_known, self._is_known = self._is_known, True
+        return Inspection(drops, len(missing | wrong) if was_known else 0)
+
+    async def _learn_forms(self) -> None:
+        if fresh := [self._wanted[cookie].text(0) for cookie in self._wanted.keys() - self._forms.keys()]:
+            printed = await run_tool(*self._command, "parse-flows", "/dev/stdin", stdin="\n".join(fresh))
+            for table, match, cookie, actions in _PARSED.findall(printed):
+                self._forms[int(cookie, 16)] = hash((table or "0", f"{match} {actions}"))

@@ -1,6 +1,6 @@
 """What the pipeline is built from: one node's part of each slice, with OpenFlow port numbers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 
 TUNNEL_BIT = 1 << 31
@@ -53,8 +53,7 @@ class Tunnel:
     tag: int
     carrier: Trunk | Vxlan
     renewal: str  # changes with each rekey
-    may_send: bool = True
-    seconds_left: int = field(default=0, compare=False)
+    ends_at: float  # when its keys expire, on the monotonic clock
 
     @property
     def id(self) -> int:

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import struct
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,11 @@ from pqslice.common.errors import PqsliceError, cause
 from pqslice.ovs.tables import Table
 
 REPLY_TIMEOUT = 30
+LONGEST_QUEUE = 4 << 20
 # A meter's bucket must hold several 64 KB frames, or it drops them at any rate.
 BURST_SECONDS, LEAST_BURST_KBIT = 0.05, 2048
 _HEADER = struct.Struct("!BBHI")
+_MATCH_AT, _REG1 = 24, bytes.fromhex("00010204")  # in a packet-in; NXM_NX_REG1's header
 _SWITCH = ofproto_protocol.ProtocolDesc(protocol.OFP_VERSION)
 
 
@@ -54,13 +57,10 @@ class OpenFlow:
         await asyncio.shield(self._listening)
         raise PqsliceError("lost the connection to ovs-vswitchd")
 
-    def send_frame(self, vni: int, destination: int, frame: bytes) -> None:
-        actions = [
-            messages.OFPActionSetField(metadata=vni),
-            messages.OFPActionSetField(reg2=destination),
-            messages.NXActionResubmitTable(table_id=int(Table.OUTPUT)),
-        ]
-        self._send(messages.OFPPacketOut(_SWITCH, protocol.OFP_NO_BUFFER, protocol.OFPP_CONTROLLER, actions, frame))
+    def send_frames(self, frames: Iterable[tuple[int, int, bytes]]) -> None:
+        """Each is a VNI, a destination and a frame. They are dropped if the switch has stopped reading."""
+        if self._writer.transport.get_write_buffer_size() < LONGEST_QUEUE:
+            self._writer.write(b"".join(_packet_out(vni, place, len(frame)) + frame for vni, place, frame in frames))
 
     async def meters(self) -> dict[int, int]:
         """In kbit/s, by id."""
@@ -120,7 +120,30 @@ class OpenFlow:
                 elif kind == protocol.OFPT_BARRIER_REPLY and number in self._barriers:
                     self._barriers[number].set_result(None)
                 elif kind == protocol.OFPT_PACKET_IN:
-                    packet = ofproto_parser.msg(_SWITCH, version, kind, length, number, raw)
-                    self._on_packet(packet.match.get("reg1", 0), bytes(packet.data))
+                    self._on_packet(*_packet_in(raw))
                 elif kind in (protocol.OFPT_MULTIPART_REPLY, protocol.OFPT_ERROR) and number in self._replies:
                     self._replies[number].append(ofproto_parser.msg(_SWITCH, version, kind, length, number, raw))
+
+
+# Probes never stop, and os-ken would spend 3% of a core on them.
+@functools.lru_cache(maxsize=4096)
+def _packet_out(vni: int, destination: int, length: int) -> bytes:
+    """What goes before a frame of that length."""
+    actions = [
+        messages.OFPActionSetField(metadata=vni),
+        messages.OFPActionSetField(reg2=destination),
+        messages.NXActionResubmitTable(table_id=int(Table.OUTPUT)),
+    ]
+    message = messages.OFPPacketOut(_SWITCH, protocol.OFP_NO_BUFFER, protocol.OFPP_CONTROLLER, actions, bytes(length))
+    message.serialize()
+    return bytes(message.buf[:-length])
+
+
+def _packet_in(raw: bytes) -> tuple[int, bytes]:
+    """Where the frame came from, and the frame."""
+    length, at, source = int.from_bytes(raw[_MATCH_AT + 2 : _MATCH_AT + 4], "big"), _MATCH_AT + 4, 0
+    while at < _MATCH_AT + length:
+        if raw[at : at + 4] == _REG1:
+            source = int.from_bytes(raw[at + 4 : at + 8], "big")
+        at += 4 + raw[at + 3]
+    return source, raw[_MATCH_AT + -(-length // 8) * 8 + 2 :]

@@ -30,18 +30,25 @@ class Connection:
         self._database, self._writer = database, writer
         self._ids = itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
-        self._on_update: Callable[[Update], None] = lambda _: None
-        self._monitor_id: int | None = None
+        self._monitors: dict[int, Callable[[Update], None]] = {}
         self._closed = asyncio.Event()
 
-    async def monitor(self, columns: Mapping[str, Sequence[str]], on_update: Callable[[Update], None]) -> None:
+    async def monitor(
+        self, columns: Mapping[str, Sequence[str]], on_update: Callable[[Update], None], database: str | None = None
+    ) -> None:
         """Calls `on_update` with everything before it returns, and later with each change."""
-        self._on_update, self._monitor_id = on_update, next(self._ids)
+        self._monitors[number := next(self._ids)] = on_update
         tables = {table: {"columns": names} for table, names in columns.items()}
-        await self._call(self._monitor_id, "monitor", [self._database, None, tables])
+        await self._call(number, "monitor", [database or self._database, number, tables])
 
-    async def transact(self, *operations: Row) -> list[Row]:
-        results: list[Row] = await self._call(next(self._ids), "transact", [self._database, *operations])
+    async def upgrade_schema(self, schema: Row) -> None:
+        """Converts a database whose schema is older. The server then hangs up on all of its clients."""
+        present = await self._call(next(self._ids), "get_schema", [self._database])
+        if [*map(int, present["version"].split("."))] < [*map(int, schema["version"].split("."))]:
+            await self._call(next(self._ids), "convert", [self._database, schema])
+
+    async def transact(self, *operations: Row, timeout: float = REPLY_TIMEOUT) -> list[Row]:
+        results: list[Row] = await self._call(next(self._ids), "transact", [self._database, *operations], timeout)
         for result in results:
             if result and "error" in result:
                 kind = Outdated if result["error"] == "timed out" else OvsdbError
@@ -55,13 +62,13 @@ class Connection:
     def _lost(self) -> OvsdbError:
         return OvsdbError(f"lost the connection to the {self._database} database")
 
-    async def _call(self, number: int, method: str, parameters: list[Any]) -> Any:
+    async def _call(self, number: int, method: str, parameters: list[Any], timeout: float = REPLY_TIMEOUT) -> Any:
         if self._closed.is_set():
             raise self._lost()
         self._waiting[number] = asyncio.get_running_loop().create_future()
         self._send({"id": number, "method": method, "params": parameters})
         try:
-            return await asyncio.wait_for(self._waiting[number], REPLY_TIMEOUT)
+            return await asyncio.wait_for(self._waiting[number], timeout)
         except TimeoutError:
             raise OvsdbError(f"the {self._database} database does not answer") from None
         finally:
@@ -85,13 +92,13 @@ class Connection:
         if message.get("method") == "echo":
             self._send({"id": message["id"], "result": message["params"], "error": None})
         elif message.get("method") == "update":
-            self._on_update(_rows(message["params"][1]))
+            self._monitors[message["params"][0]](_rows(message["params"][1]))
         elif (future := self._waiting.get(message.get("id", -1))) and not future.done():
             if message.get("error"):
                 future.set_exception(OvsdbError(f"{self._database}: {message['error']}"))
                 return
-            if message["id"] == self._monitor_id:  # here, so that no later update overtakes it
-                self._on_update(_rows(message["result"]))
+            if message["id"] in self._monitors:  # here, so that no later update overtakes it
+                self._monitors[message["id"]](_rows(message["result"]))
             future.set_result(message["result"])
 
 

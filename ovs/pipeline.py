@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pqslice.ovs import source_checks
 from pqslice.ovs.layout import TUNNEL_BIT, Endpoint, Slice, Trunk, Tunnel
-from pqslice.ovs.tables import LONGEST_TIMEOUT, Flow, Table, goto, visit
+from pqslice.ovs.tables import Flow, Table, goto, visit
 
 # Destination MACs that no tenant may use. A peer's datapath turns a probe into its echo, without its controller.
 PROBE_MAC = "0e:70:71:73:00:00"
@@ -99,7 +99,5 @@ def _tunnel_flows(vni: int, tunnel: Tunnel) -> Iterator[Flow]:
             send += f",set_queue:{carrier.queue}"
         send += f",output:{carrier.send_port}"
         yield Flow(Table.CLASSIFY, 100, carrier.arrival(vni), enter)
-    if tunnel.may_send:
-        timeout = max(1, min(tunnel.seconds_left, LONGEST_TIMEOUT))
-        to_there = f"metadata={vni:#x},reg2={tunnel.id:#x}"
-        yield Flow(Table.OUTPUT, 100, to_there, send, renewal=tunnel.renewal, timeout=timeout)
+    to_there = f"metadata={vni:#x},reg2={tunnel.id:#x}"
+    yield Flow(Table.OUTPUT, 100, to_there, send, renewal=tunnel.renewal, ends_at=tunnel.ends_at)

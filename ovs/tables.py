@@ -5,8 +5,9 @@ the id of an endpoint or a tunnel. A frame that matches nothing in a table is dr
 """
 
 import hashlib
+import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
@@ -57,7 +58,7 @@ class Flow:
     counted_as: tuple[int, str] | None = None
     # For a flow that times out. It is installed again, for a fresh timeout, when `renewal` changes.
     renewal: str = ""
-    timeout: int = field(default=0, compare=False)
+    ends_at: float = math.inf  # on the monotonic clock
 
     def __post_init__(self) -> None:
         targets = {int(table) for table in re.findall(r"(?:goto_table:|resubmit\(,)(\d+)", self.actions)}
@@ -69,8 +70,9 @@ class Flow:
         content = f"{self.table:d} {self.priority} {self.match} {self.actions} {self.renewal}"
         return OURS | int.from_bytes(hashlib.blake2b(content.encode(), digest_size=8).digest(), "big")
 
-    def __str__(self) -> str:
-        head = f"cookie={self.cookie:#x},table={self.table:d},priority={self.priority},hard_timeout={self.timeout}"
+    def text(self, now: float) -> str:
+        timeout = 0 if self.ends_at == math.inf else max(1, min(round(self.ends_at - now), LONGEST_TIMEOUT))
+        head = f"cookie={self.cookie:#x},table={self.table:d},priority={self.priority},hard_timeout={timeout}"
         return f"{head},{self.match} actions={self.actions}"
 
 

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Literal, cast
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.mldsa import MLDSA87PrivateKey, MLDSA87PublicKey
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -52,14 +53,18 @@ class Authority:
 
     @classmethod
     def new_root(cls, deployment: str) -> "Authority":
-        key, name = MLDSA87PrivateKey.generate(), _name(deployment, "root")
+        key = MLDSA87PrivateKey.generate()
+        name = _name(deployment, f"root {fingerprint(key.public_key())[:16]}")
         builder = _builder(name, name, key.public_key(), AUTHORITY_LIFETIME, path_length=1)
         return cls(key, builder.sign(key, None))
 
     def new_intermediate(self, deployment: str, server: str) -> "Authority":
-        key, name = MLDSA87PrivateKey.generate(), _name(deployment, server, "issuer")
-        builder = _builder(name, self.certificate.subject, key.public_key(), AUTHORITY_LIFETIME, path_length=0)
-        return Authority(key, self._sign(builder))
+        key = MLDSA87PrivateKey.generate()
+        return Authority(key, self.delegate(deployment, server, key.public_key()))
+
+    def delegate(self, deployment: str, server: str, key: MLDSA87PublicKey) -> x509.Certificate:
+        name = _name(deployment, f"{server} {fingerprint(key)[:16]}", "issuer")
+        return self._sign(_builder(name, self.certificate.subject, key, AUTHORITY_LIFETIME, path_length=0))
 
     def issue(self, subject: Subject, key: MLDSA87PublicKey, lifetime: timedelta = LEAF_LIFETIME) -> x509.Certificate:
         name = _name(subject.deployment, subject.name, subject.role)
@@ -144,6 +149,29 @@ def public_key(certificate: x509.Certificate) -> MLDSA87PublicKey:
 def fingerprint(key: MLDSA87PublicKey) -> str:
     """Of the key and not the certificate, so that it outlasts a renewal."""
     return hashlib.sha384(key.public_bytes_raw()).hexdigest()
+
+
+def fingerprint_of(certificate: x509.Certificate) -> str:
+    return fingerprint(public_key(certificate))
+
+
+def deployment_of(certificate: x509.Certificate) -> str:
+    names = certificate.subject.get_attributes_for_oid(NameOID.ORGANIZATION_NAME)
+    return "".join(str(name.value) for name in names).removeprefix("pqslice ")
+
+
+def is_signed_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
+    try:
+        public_key(issuer).verify(certificate.signature, certificate.tbs_certificate_bytes)
+    except InvalidSignature:
+        return False
+    return certificate.issuer == issuer.subject
+
+
+def is_root(certificate: x509.Certificate) -> bool:
+    """Of the kind that `new_root` makes."""
+    constraints = [each.value for each in certificate.extensions if isinstance(each.value, x509.BasicConstraints)]
+    return constraints == [x509.BasicConstraints(True, 1)] and is_signed_by(certificate, certificate)
 
 
 def to_pem(*certificates: x509.Certificate) -> bytes:

@@ -7,24 +7,25 @@
               <------------------------ Done ---
 
 Each `handle_` method takes an input and returns actions. The caller carries them out in order before it
-gives the next input, so what a message says about our SAs is true when it is sent.
+gives the next input about that slice, so what a message says about our SAs is true when it is sent.
 """
 
 import heapq
 import hmac
 import random
 import secrets
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import inf
 from typing import cast
 
+from pqslice.common.codec import ProtocolError
 from pqslice.common.errors import printable
 from pqslice.common.secret import Secret
 from pqslice.pqc import hybrid, schedule
 from pqslice.pqc.actions import Action, AddInbound, Completed, RemoveInbound, Send, SetOutbound
 from pqslice.pqc.hybrid import BadShare, Shares
 from pqslice.pqc.messages import (
+    HIGHEST_COUNT,
     SPIS,
     Accept,
     Confirm,
@@ -34,7 +35,6 @@ from pqslice.pqc.messages import (
     Message,
     Offer,
     Ping,
-    ProtocolError,
     Reject,
     Request,
     Terms,
@@ -46,6 +46,7 @@ GRACE = 2.0
 EXCHANGE_TIMEOUT = 10.0
 FIRST_RETRY, LONGEST_RETRY = 0.2, 5.0
 MOST_AT_ONCE = 64
+MOST_INBOUND = 32  # SAs of one tunnel, so that a peer that rekeys without pause cannot fill the backend
 EARLIEST_REKEY = 0.85  # of the interval; the jitter keeps tunnels that came up together from staying in step
 LATEST_REKEY = 1.25  # the responder's clock matters only if the initiator has a longer interval, so it gives it time
 
@@ -95,6 +96,10 @@ class Tunnel:
         return max(self.policy.demand, self.demand_heard)
 
     @property
+    def next_epoch(self) -> int:
+        return min(self.epoch + 1, HIGHEST_COUNT)  # a peer may have jumped to the end
+
+    @property
     def needs_keys(self) -> bool:
         return self.agreed != self.policy.terms or self.demand > self.demand_met
 
@@ -113,7 +118,7 @@ class Keying:
         self.is_initiator = name < peer
         self._name, self._peer = name, peer
         self._jitter = jitter or random.Random()
-        self._revision = 0
+        self.revision = 0  # of our intent, for the peer's error messages
         self._binding: Secret | None = None
         self._greeted = False
         self._alarms: list[tuple[float, str]] = []
@@ -125,21 +130,17 @@ class Keying:
         """When to call `handle_time`."""
         return -inf if self._queued and self._has_room else self._alarms[0][0] if self._alarms else inf
 
-    def handle_intent(self, policies: Mapping[str, Policy], found: Mapping[str, Holding], revision: int) -> None:
-        """`found` is what the backend already holds for tunnels that are new to us. We rekey those."""
-        self._revision = revision
-        for slice_id in self.tunnels.keys() - policies.keys():
-            self.handle_removal(slice_id)
-        for slice_id, policy in policies.items():
-            tunnel = self.tunnels.get(slice_id)
-            if tunnel is None:
-                self.tunnels[slice_id] = Tunnel(policy)
-                self.handle_read_back(slice_id, found.get(slice_id, Holding()))
-            elif tunnel.policy != policy:
-                if tunnel.policy.terms != policy.terms:
-                    self._abandon(slice_id)
-                tunnel.policy, tunnel.retry_at = policy, -inf
-                self._wake(slice_id, -inf)
+    def handle_policy(self, slice_id: str, policy: Policy, found: Holding) -> None:
+        """`found` is what the backend already holds, which matters for a tunnel that is new to us. We rekey that."""
+        tunnel = self.tunnels.get(slice_id)
+        if tunnel is None:
+            self.tunnels[slice_id] = Tunnel(policy)
+            self.handle_read_back(slice_id, found)
+        elif tunnel.policy != policy:
+            if tunnel.policy.terms != policy.terms:
+                self._abandon(slice_id)
+            tunnel.policy, tunnel.retry_at = policy, -inf
+            self._wake(slice_id, -inf)
 
     def handle_removal(self, slice_id: str) -> None:
         """The caller removes the tunnel's SAs."""
@@ -254,7 +255,7 @@ class Keying:
         offer = Offer(
             slice=slice_id,
             spi=_new_spi(),
-            epoch=tunnel.epoch + 1,
+            epoch=tunnel.next_epoch,
             terms=terms,
             kem_key=secret.shares.kem,
             ecdh_key=secret.shares.ecdh,
@@ -273,13 +274,15 @@ class Keying:
         if difference := terms.difference(offer.terms):
             tunnel.problem = f"{self._peer} offers {difference}"
             return [self._reject(offer.slice, offer.spi, f"it was offered {difference}")]
+        if len(tunnel.receiving) >= MOST_INBOUND:
+            return [self._reject(offer.slice, offer.spi, "it is asked to rekey too often")]
         offered = Shares(offer.kem_key, offer.ecdh_key)
         shares, shared = hybrid.respond(cast(Kem, terms.kem), cast(Ecdh, terms.ecdh), offered)
         accept = Accept(
             slice=offer.slice,
             offer=offer.spi,
             spi=_new_spi(),
-            epoch=max(offer.epoch, tunnel.epoch + 1),
+            epoch=max(offer.epoch, tunnel.next_epoch),
             ciphertext=shares.kem,
             ecdh_key=shares.ecdh,
             sending=tunnel.sending,
@@ -361,7 +364,8 @@ class Keying:
         if tunnel.exchange:
             return tunnel.exchange.started + EXCHANGE_TIMEOUT
         if tunnel.needs_keys:
-            return tunnel.retry_at
+            is_crowded = sum(until < inf for until in tunnel.receiving.values()) >= MOST_INBOUND - 2
+            return inf if is_crowded else tunnel.retry_at  # each removal brings another review
         return max(tunnel.retry_at, tunnel.keyed_at + tunnel.policy.rekey * tunnel.jitter)
 
     @property
@@ -373,6 +377,8 @@ class Keying:
         if when < tunnel.alarm:
             tunnel.alarm = when
             heapq.heappush(self._alarms, (when, slice_id))
+        if len(self._alarms) > 4 * len(self.tunnels) + 64:  # each exchange leaves a dead one, due an interval later
+            self._alarms = sorted((each.alarm, key) for key, each in self.tunnels.items() if each.alarm < inf)
 
     def _abandon(self, slice_id: str) -> None:
         """An inbound SA that the exchange added stays, because the peer may already be using it."""
@@ -391,7 +397,7 @@ class Keying:
         return tunnel.retry_at
 
     def _reject(self, slice_id: str, offer: int | None, reason: str) -> Send:
-        return Send(slice_id, Reject(slice=slice_id, offer=offer, reason=reason[:1000], revision=self._revision))
+        return Send(slice_id, Reject(slice=slice_id, offer=offer, reason=reason[:1000], revision=self.revision))
 
 
 def _new_spi() -> int:

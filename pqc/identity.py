@@ -1,5 +1,6 @@
 """A key and its certificates on disk."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -30,13 +31,10 @@ class Identity:
         write_private(file, certificates.key_to_pem(key).reveal() + certificates.to_pem(*chain))
         return cls(file, tuple(chain))
 
-    def with_chain(self, chain: list[x509.Certificate]) -> "Identity":
+    def with_chain(self, chain: list[x509.Certificate], roots: Sequence[x509.Certificate]) -> "Identity":
         key = _read(self.file)[0]
-        if (certificates.public_key(chain[0]), Subject.of(chain[0]), chain[-1]) != (
-            key.public_key(),
-            self.subject,
-            self.root,
-        ):
+        is_ours = (certificates.public_key(chain[0]), Subject.of(chain[0])) == (key.public_key(), self.subject)
+        if not is_ours or chain[-1] not in roots:
             raise BadCertificate("the new certificate is for another key, name or root")
         return Identity.save(self.file, key, chain)
 

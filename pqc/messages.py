@@ -2,29 +2,29 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from pqslice.common.errors import PqsliceError
+from pqslice.common.codec import Decoder, Envelope
 from pqslice.pqc import schedule
 
 SPIS = range(256, 1 << 32)
+HIGHEST_COUNT = (1 << 48) - 1
 LONGEST_MESSAGE = 4 << 20  # a Hello for the most tunnels that a node may have
 
 Spi = Annotated[int, Field(ge=SPIS.start, lt=SPIS.stop)]
-Count = Annotated[int, Field(ge=0, lt=1 << 48)]
+Count = Annotated[int, Field(ge=0, le=HIGHEST_COUNT)]
 Word = Annotated[str, Field(max_length=64, pattern=r"^[A-Za-z0-9_.:-]+$")]
 
 
-class ProtocolError(PqsliceError):
-    """The peer broke the protocol, which ends the channel."""
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True)
 
 
-class _Wire(BaseModel):
-    # Unknown fields are ignored, so that a later version can add some.
-    model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
+class _Wire(Envelope):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
 
-class Terms(_Wire):
+class Terms(_Part):
     """What both nodes' intents must agree on for a tunnel to get keys."""
 
     kem: Word
@@ -39,7 +39,7 @@ class Terms(_Wire):
         return ", ".join(f"{key} {other[key]} where it expects {mine[key]}" for key in mine if mine[key] != other[key])
 
 
-class Holding(_Wire):
+class Holding(_Part):
     epoch: Count = 0
     sending: Spi | None = None
     receiving: tuple[Spi, ...] = ()
@@ -47,7 +47,6 @@ class Holding(_Wire):
 
 class Hello(_Wire):
     type: Literal["hello"] = "hello"
-    protocol: int = 1
     tunnels: dict[Word, Holding]
 
 
@@ -115,15 +114,4 @@ class Reject(_Wire):
 
 
 Message = Hello | Ping | Offer | Accept | Confirm | Done | Request | Reject
-_MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
-
-
-def encode(message: Message) -> bytes:
-    return message.model_dump_json().encode()
-
-
-def decode(raw: bytes) -> Message:
-    try:
-        return _MESSAGE.validate_json(raw)
-    except ValidationError as error:
-        raise ProtocolError(f"the peer sent a malformed message ({error.errors()[0]['type']})") from None
+decode = Decoder[Message](Message)

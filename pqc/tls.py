@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import hmac
-from collections.abc import Iterator
+import socket
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, cast
 
 from cryptography import x509
@@ -22,12 +24,9 @@ CIPHER = "TLS_AES_256_GCM_SHA384"
 EXPORTER_LABEL = b"EXPORTER-pqslice-channel"
 HANDSHAKE_TIMEOUT = 10
 CHUNK = 1 << 16
-_VERIFY_ERRORS = {
-    9: "is not valid yet; check the clocks",
-    10: "has expired; check the clocks, or join again",
-    19: "is from another deployment",
-    20: "is from another deployment",
-}
+LONGEST_QUEUE = 16 << 20
+# OpenSSL's codes for a certificate that is outside its dates, and for one whose root we do not have.
+_UNTIMELY, _FOREIGN = (9, 10), (19, 20)
 
 
 class ChannelError(PqsliceError):
@@ -39,6 +38,24 @@ class Peer:
     subject: Subject
     fingerprint: str
     certificate: x509.Certificate
+    root: x509.Certificate
+
+
+class Untimely(ChannelError):
+    """The peer's certificate is sound but for its dates, so we know who it is and that a clock is wrong."""
+
+    def __init__(self, peer: Peer, chain: list[x509.Certificate]) -> None:
+        start = max(each.not_valid_before_utc for each in chain)
+        now, end = datetime.now(UTC), min(each.not_valid_after_utc for each in chain)
+        dates = f"{start:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M}"
+        super().__init__(
+            f"the certificate of {peer.subject.name} {'is not valid yet' if now < start else 'has expired'} by the "
+            f"clock of {socket.gethostname()}, which says {now:%Y-%m-%d %H:%M} UTC; it holds from {dates}"
+        )
+        self.peer = peer
+
+
+Farewell = Callable[[Untimely], bytes]  # the one message that such a peer gets
 
 
 class Channel:
@@ -48,6 +65,8 @@ class Channel:
         self._tls = SSL.Connection(context, None)
         self._reader, self._writer = reader, writer
         self._plain = bytearray()
+        self._verify_errors: set[int] = set()
+        self._tls.set_app_data(self._verify_errors)
         self.peer: Peer | None = None
 
     @property
@@ -55,11 +74,13 @@ class Channel:
         """Known only to this channel's two ends (RFC 8446, section 7.5)."""
         return Secret(self._tls.export_keying_material(EXPORTER_LABEL, 48))
 
-    def send(self, message: bytes) -> None:
-        """Queues the message. Whoever can outrun the peer must also `drain`."""
-        if not self._writer.is_closing():
+    def send(self, *messages: bytes) -> None:
+        """Queues them. A peer that has stopped reading is hung up on."""
+        if self._writer.transport.get_write_buffer_size() > LONGEST_QUEUE:
+            self.close(at_once=True)
+        if messages and not self._writer.is_closing():
             with self._explained():
-                self._tls.sendall(len(message).to_bytes(4, "big") + message)
+                self._tls.sendall(b"".join(len(message).to_bytes(4, "big") + message for message in messages))
 
     async def drain(self) -> None:
         await self._writer.drain()
@@ -69,6 +90,16 @@ class Channel:
         if length > limit:
             raise ChannelError(f"the peer sent a message of {length} bytes, over the limit of {limit}")
         return await self._read(length)
+
+    async def receive_batch(self, limit: int) -> list[bytes]:
+        """The next message, and those that have arrived with it."""
+        batch = [await self.receive(limit)]
+        with contextlib.suppress(SSL.WantReadError), self._explained():
+            while len(self._plain) < CHUNK:
+                self._plain += self._tls.recv(CHUNK)
+        while 4 + int.from_bytes(self._plain[:4], "big") <= len(self._plain):
+            batch.append(await self.receive(limit))
+        return batch
 
     def close(self, at_once: bool = False) -> None:
         if at_once:
@@ -116,7 +147,10 @@ class Channel:
             raise ChannelError("the peer closed the connection") from None
         except SSL.Error as error:
             reasons = [entry[-1] for entry in error.args[0]] if error.args and type(error.args[0]) is list else []
-            raise ChannelError(self._tls.get_app_data() or f"TLS failed: {', '.join(reasons)}") from None
+            for code in self._verify_errors.difference(_UNTIMELY):
+                why = "is from another deployment or CA" if code in _FOREIGN else f"is not valid (X.509 {code})"
+                raise ChannelError(f"the peer's certificate {why}") from None
+            raise ChannelError(f"TLS failed: {', '.join(reasons)}") from None
         finally:
             with contextlib.suppress(SSL.WantReadError):
                 while not self._writer.is_closing():
@@ -126,15 +160,15 @@ class Channel:
 class Endpoint:
     """Our side of any number of channels. Without an identity it can only call a server, to join."""
 
-    def __init__(self, root: x509.Certificate, identity: Identity | None = None) -> None:
-        self._root = root
-        self.use(identity)
+    def __init__(self, roots: Sequence[x509.Certificate], identity: Identity | None = None) -> None:
+        self.use(roots, identity)
 
-    def use(self, identity: Identity | None) -> None:
-        """For channels that are made from now on."""
-        self._identity, self._context = identity, new_context()
+    def use(self, roots: Sequence[x509.Certificate], identity: Identity | None) -> None:
+        """For channels that are made from now on. There are two roots while the CA changes."""
+        self.roots, self._identity, self._context = list(roots), identity, new_context()
         self._context.set_verify(SSL.VERIFY_PEER, _note_verify_error)
-        cast(crypto.X509Store, self._context.get_cert_store()).add_cert(crypto.X509.from_cryptography(self._root))
+        for root in roots:
+            cast(crypto.X509Store, self._context.get_cert_store()).add_cert(crypto.X509.from_cryptography(root))
         if identity:
             self._context.use_certificate(identity.chain[0])
             self._context.use_privatekey_file(identity.file)
@@ -142,10 +176,12 @@ class Endpoint:
             for issuer in identity.chain[1 : None if identity.subject.role == "server" else -1]:
                 self._context.add_extra_chain_cert(issuer)
 
-    async def connect(self, host: str, port: int, role: Role, source: str | None = None) -> Channel:
+    async def connect(
+        self, host: str, port: int, role: Role, source: str | None = None, farewell: Farewell | None = None
+    ) -> Channel:
         async with asyncio.timeout(HANDSHAKE_TIMEOUT):
             streams = await asyncio.open_connection(host, port, local_addr=(source, 0) if source else None)
-            return await self._secure(Channel(self._context, *streams), True, role, False)
+            return await self._secure(Channel(self._context, *streams), True, role, False, farewell)
 
     async def accept(
         self,
@@ -157,11 +193,19 @@ class Endpoint:
         async with asyncio.timeout(HANDSHAKE_TIMEOUT):
             return await self._secure(Channel(self._context, reader, writer), False, role, or_anonymous)
 
-    async def _secure(self, channel: Channel, as_client: bool, role: Role, or_anonymous: bool) -> Channel:
+    async def _secure(
+        self, channel: Channel, as_client: bool, role: Role, or_anonymous: bool, farewell: Farewell | None = None
+    ) -> Channel:
         try:
             await channel._handshake(as_client)
             if channel._tls.get_peer_certificate(as_cryptography=True) is not None:
-                channel.peer = self._peer(channel._tls.get_verified_chain(as_cryptography=True) or [], role)
+                chain = channel._tls.get_verified_chain(as_cryptography=True) or []
+                channel.peer = self._peer(chain, role)
+                if channel._verify_errors:
+                    untimely = Untimely(channel.peer, chain)
+                    if farewell:
+                        channel.send(farewell(untimely))
+                    raise untimely
             elif not or_anonymous:
                 raise ChannelError("the peer has no certificate")
         except BaseException:
@@ -176,7 +220,7 @@ class Endpoint:
             raise ChannelError("the peer's certificate is from another deployment")
         if subject.role != role:
             raise ChannelError(f"the peer is the {subject.role} {subject.name}, not a {role}")
-        return Peer(subject, certificates.fingerprint(keys[0]), chain[0])
+        return Peer(subject, certificates.fingerprint(keys[0]), chain[0], chain[-1])
 
 
 async def fetch_root(host: str, port: int, fingerprint: str) -> x509.Certificate:
@@ -186,7 +230,7 @@ async def fetch_root(host: str, port: int, fingerprint: str) -> x509.Certificate
         with contextlib.closing(channel):
             await channel._handshake(as_client=True)
             root = (channel._tls.get_peer_cert_chain(as_cryptography=True) or [])[-1]
-    if not hmac.compare_digest(certificates.fingerprint(certificates.public_key(root)), fingerprint):
+    if not hmac.compare_digest(certificates.fingerprint_of(root), fingerprint):
         raise ChannelError("the server is not of the deployment that made this token")
     return root
 
@@ -208,6 +252,7 @@ def new_context() -> SSL.Context:
 
 
 def _note_verify_error(tls: SSL.Connection, _: crypto.X509, error: int, _depth: int, ok: int) -> bool:
+    """Wrong dates let the handshake finish, so that the refusal can name the peer. `_secure` refuses."""
     if not ok:
-        tls.set_app_data(f"the peer's certificate {_VERIFY_ERRORS.get(error, f'is not valid (X.509 {error})')}")
-    return bool(ok)
+        tls.get_app_data().add(error)
+    return bool(ok) or error in _UNTIMELY

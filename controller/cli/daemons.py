@@ -20,6 +20,14 @@ StateDir = Annotated[Path | None, typer.Option(help="Default: /var/lib/pqslice."
 RunDir = Annotated[Path | None, typer.Option(help="For sockets. Default: /run/pqslice.")]
 LogLevel = Annotated[str | None, typer.Option(help="debug, info, warning or error.")]
 LogFormat = Annotated[str | None, typer.Option(help="text or json.")]
+Advertise = Annotated[str, typer.Option(metavar="ADDRESS[:PORT]", help="Where nodes reach this server.")]
+
+
+def advertised(text: str) -> str:
+    host, port = settings.host_and_port(text, settings.NODE_PORT)
+    if host in ("0.0.0.0", "::") or not port:
+        raise BadInput(f"nodes cannot call {text}; give --advertise an address of this machine")
+    return settings.join_address(host, port)
 
 
 def _until_signalled(daemon: Coroutine[Any, Any, None]) -> None:
@@ -45,7 +53,7 @@ def _until_signalled(daemon: Coroutine[Any, Any, None]) -> None:
 
 @app.command(epilog=examples("sudo pqslice init --advertise 192.0.2.10"))
 def init(
-    advertise: Annotated[str, typer.Option(metavar="ADDRESS[:PORT]", help="Where nodes reach this server.")],
+    advertise: Advertise,
     config: Config = None,
     state_dir: StateDir = None,
 ) -> None:
@@ -54,11 +62,8 @@ def init(
 
     from pqslice.controller.server.deployment import Deployment
 
-    host, port = settings.host_and_port(advertise, settings.NODE_PORT)
-    if host in ("0.0.0.0", "::") or not port:
-        raise BadInput(f"nodes cannot call {advertise}; give --advertise an address of this machine")
     deployment = Deployment(settings.load(config, state_dir=state_dir).server_dir)
-    changed = asyncio.run(deployment.create(settings.join_address(host, port)))
+    changed = asyncio.run(deployment.create(advertised(advertise)))
     made = (
         f"Made a deployment in {deployment.directory}. Next, run `pqslice serve`.\n"
         f"The admin token is in {deployment.admin_token_file}.\n"
@@ -109,7 +114,7 @@ def join(
     from pqslice.controller.protocol import JoinToken
 
     token = JoinToken.decode(read_token(token_file), str(token_file))
-    changed = asyncio.run(joining.join(Disk(settings.load(config, state_dir=state_dir).node_dir), token, replace))
+    changed = asyncio.run(joining.join(Disk.of(settings.load(config, state_dir=state_dir)), token, replace))
     joined = f"Joined as {token.name}. Next, {'restart' if replace else 'run'} `pqslice run`."
     show(
         {"changed": changed, "name": token.name},

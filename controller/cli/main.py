@@ -8,7 +8,19 @@ from typing import Annotated, NoReturn
 import typer
 
 from pqslice.common.errors import BadInput, PqsliceError, cause
-from pqslice.controller.cli import access, bench, daemons, lab, machine, nodes, observing, slices, topology
+from pqslice.controller.cli import (
+    access,
+    backups,
+    bench,
+    daemons,
+    lab,
+    machine,
+    nodes,
+    observing,
+    servers,
+    slices,
+    topology,
+)
 from pqslice.controller.cli.output import examples, invocation, note, show
 
 app = typer.Typer(
@@ -18,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for part in (topology, observing, slices, nodes, access, daemons, machine, lab, bench):
+for part in (topology, observing, slices, nodes, access, daemons, servers, backups, machine, lab, bench):
     app.add_typer(part.app)
 
 

@@ -30,6 +30,9 @@ def status() -> None:
 
     def for_people() -> None:
         say(f"{'Healthy' if document['healthy'] else 'Not healthy'}, at revision {document['revision']}.\n")
+        if len(document.get("servers", ())) > 1:
+            views.servers(document["servers"])
+            say()
         views.nodes(document["nodes"])
         say()
         views.slices(document["slices"])

@@ -181,7 +181,22 @@ def delete(
         raise PqsliceError(f"a node has not applied the deletion after {timeout} s; `pqslice node list` shows which")
 
 
-@app.command(epilog=examples("pqslice slice rekey red --wait"))
-def rekey(name: Name, wait: Wait = False, timeout: Timeout = 60) -> None:
+@app.command(epilog=examples("pqslice slice rekey red --wait", "pqslice slice rekey --all"))
+def rekey(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None,
+    every: Annotated[bool, typer.Option("--all", help="Every slice.")] = False,
+    wait: Wait = False,
+    timeout: Timeout = 60,
+) -> None:
     """Give each of a slice's tunnels new keys, without losing a packet."""
-    _write("POST", _path(name, "rekey"), None, "Rekeyed" if wait else "Asked for new keys for", wait * timeout)
+    verb = "Rekeyed" if wait else "Asked for new keys for"
+    if every == (name is not None):
+        raise BadInput("name one slice, or give --all")
+    if name is not None:
+        _write("POST", _path(name, "rekey"), None, verb, wait * timeout)
+        return
+    with progress("waiting for the nodes"):
+        reply = server().call("POST", "/api/v1/rekey", wait=wait * timeout)
+    if reply.status_code == 202:
+        raise PqsliceError(f"not every tunnel has new keys after {timeout} s; `pqslice status` says why")
+    show(reply.json(), f"{verb} {reply.json()['slices']} slices.")

@@ -17,6 +17,11 @@ def nodes(items: Iterable[Json]) -> None:
     table(headings, ([node.get(key) for key in keys] for node in items), "No nodes.")
 
 
+def servers(items: Iterable[Json]) -> None:
+    keys = ["address", "state", "version", "store_address", "reason"]
+    table(["server", "state", "version", "store", "reason"], ([each.get(key) for key in keys] for each in items))
+
+
 def slices(items: Iterable[Json]) -> None:
     def row(entry: Json) -> list[object]:
         endpoints, guarantee = entry["endpoints"].values(), entry.get("guarantee")

@@ -3,20 +3,25 @@
 import asyncio
 import contextlib
 import logging
+import time
 from importlib.metadata import version
+from typing import NoReturn
 
-from pqslice.common.errors import cause
+from cryptography import x509
+
 from pqslice.common.files import sole_owner
-from pqslice.common.tasks import EXPECTED, Changes, Nudge, first_to_end, keep_trying
-from pqslice.controller.node import backends, exporter, reporting, tracing
+from pqslice.common.tasks import Changes, Nudge, first_to_end, keep_trying
+from pqslice.controller.node import backends, exporter, tracing
 from pqslice.controller.node.channels import Channels
 from pqslice.controller.node.data_path import DataPath
 from pqslice.controller.node.disk import Disk, Enrolment, Memory
 from pqslice.controller.node.guarantees import Guarantees
-from pqslice.controller.node.prober import Prober
-from pqslice.controller.node.server_link import ServerLink
+from pqslice.controller.node.prober import Probe, Prober
+from pqslice.controller.node.reporting import Reporter
+from pqslice.controller.node.server_link import ServerLinks
 from pqslice.controller.node.switch import Switch
 from pqslice.controller.node.tunnels import Tunnels
+from pqslice.controller.node.watch import Repairs
 from pqslice.controller.protocol import Certified, Intent, Report, TraceReply, TraceRequest, Trouble
 from pqslice.controller.settings import Settings
 from pqslice.controller.topology.model import Node
@@ -27,28 +32,28 @@ from pqslice.pqc.tls import Endpoint
 log = logging.getLogger(__name__)
 
 
+SAVE_RETRY = 5
+
+
 class Agent:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._disk = settings, Disk(settings.node_dir)
-        self.identity = self._disk.identity()
-        self._endpoint = Endpoint(self.identity.root, self.identity)
-        self.intent = self._disk.load(Intent)
-        self._version = version("pqslice")
-        self._intents, self._nudge = Changes(), Nudge()
+        self._settings, self._disk = settings, Disk.of(settings)
+        self.identity, self.intent = self._disk.identity(), self._disk.load(Intent)
+        self._endpoint = Endpoint(self._roots(), self.identity)
+        self._version, self._highest_revision = version("pqslice"), self.intent.revision
+        self._intents, self._nudge, self._repairs = Changes(), Nudge(), Repairs()
         self._path: DataPath | None = None
+        self._reporter: Reporter | None = None
         self._trouble = Trouble(code="starting", message="the controller is starting")
-        self._unsaved: list[Trouble] = []
-        self._servers = [
-            ServerLink(server, self._endpoint, self._on_certificate, self._on_intent, self._on_trace, self.report)
-            for server in self._disk.load(Enrolment).servers
-        ]
+        self._servers = ServerLinks(self._endpoint, self)
+        self._servers.follow(self.intent.servers or self._disk.load(Enrolment).servers)
 
     async def run(self) -> None:
         log.info("running as %s", self.identity.subject.name)
-        data_path = keep_trying("data path", self._run_data_path, self._on_failure)
         with sole_owner(self._disk.directory / "run.lock", "a controller"):
+            data_path = keep_trying("data path", self._run_data_path, self._on_failure)
             metrics = [exporter.serve(listen, self._metrics)] if (listen := self._settings.metrics_listen) else []
-            await first_to_end(data_path, *metrics, *(server.run() for server in self._servers))
+            await first_to_end(data_path, *metrics, self._servers.run(), self._keep_saving())
 
     def _metrics(self) -> bytes:
         from pqslice.controller.metrics import Page
@@ -59,39 +64,74 @@ class Agent:
         return page.render()
 
     def report(self) -> Report:
-        if self._path and self._path.applied.facts:
-            findings = reporting.findings(self._path)
-            return Report(version=self._version, **findings | {"warnings": findings["warnings"] + self._unsaved})
-        return Report(version=self._version, trouble=self._trouble, warnings=self._unsaved)
-
-    def _report_soon(self) -> None:
-        for server in self._servers:
-            server.report_soon()
+        is_running = self._reporter and self._path and self._path.applied.facts
+        findings = self._reporter.findings() if self._reporter and is_running else {"trouble": self._trouble}
+        unsaved = [f"cannot save its state: {why}" for _, why in self._disk.unsaved.values()]
+        warnings = [
+            *findings.pop("warnings", ()),
+            *(Trouble(code="intent_unsaved", message=why) for why in unsaved[:1]),
+        ]
+        return Report.model_construct(
+            version=self._version,
+            clock=round(time.monotonic(), 3),
+            time=round(time.time()),
+            seen=(self.intent.generation, self._highest_revision),
+            roots=[] if Intent in self._disk.unsaved else [*map(certificates.fingerprint_of, self._endpoint.roots)],
+            unreachable=self._servers.unreachable,
+            warnings=warnings,
+            **findings,
+        )
 
     def _on_failure(self, reason: str) -> None:
         self._trouble = Trouble(code="data_path", message=reason)
-        self._report_soon()
+        self._servers.report_soon()
 
-    def _on_certificate(self, renewed: Certified) -> None:
-        self.identity = self.identity.with_chain(certificates.from_pem(renewed.chain.encode()))
-        self._endpoint.use(self.identity)
+    def _roots(self) -> list[x509.Certificate]:
+        return certificates.from_pem("".join(self.intent.roots).encode()) if self.intent.roots else [self.identity.root]
 
-    def _on_intent(self, intent: Intent) -> None:
-        if (intent.generation, intent.revision) <= (self.intent.generation, self.intent.revision):
-            return
-        try:
+    def on_certificate(self, renewed: Certified) -> None:
+        self.identity = self.identity.with_chain(certificates.from_pem(renewed.chain.encode()), self._endpoint.roots)
+        self._endpoint.use(self._roots(), self.identity)
+
+    def on_intent(self, message: Intent, earlier: Intent | None) -> Intent:
+        # Each server sends its own copy. With one object for all, an unchanged slice is known at a glance.
+        known = self.intent.slices
+        shared = {key: known[key] if known.get(key) == part else part for key, part in message.slices.items()}
+        intent = message.model_copy(update={"slices": shared}).onto(earlier)
+        if (intent.generation, intent.revision) > (self.intent.generation, self.intent.revision):
+            self._adopt(intent)
+        return intent
+
+    def _adopt(self, intent: Intent) -> None:
+        with contextlib.suppress(OSError):  # a deletion must take effect even if nothing can be written
             self._disk.save(intent)
-            self._unsaved = []
-        except EXPECTED as error:  # a deletion must take effect even on a full disk
-            self._unsaved = [Trouble(code="intent_unsaved", message=f"cannot save its intent: {cause(error)}")]
-        self.intent = intent
+        last, self.intent = self.intent, intent
+        self._highest_revision = max(self._highest_revision, intent.revision)
+        if intent.roots != last.roots:
+            self._endpoint.use(self._roots(), self.identity)
+        if intent.servers and intent.servers != last.servers:
+            self._servers.follow(intent.servers)
         self._intents.announce()
         self._nudge()
+        if self._path is None:
+            self._servers.report_soon()
 
-    async def _on_trace(self, request: TraceRequest) -> TraceReply:
+    async def _keep_saving(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(SAVE_RETRY)
+            for record, _ in list(self._disk.unsaved.values()):
+                with contextlib.suppress(OSError):
+                    self._disk.save(record)
+
+    async def on_trace(self, request: TraceRequest) -> TraceReply:
         if self._path is None:
             return TraceReply(id=request.id, dropped=self._trouble.message)
         return await tracing.trace(self._path, request)
+
+    def _on_probe(self, probe: Probe) -> None:
+        if self._path:
+            self._path.note_probe(probe)
+        self._servers.report_soon()
 
     async def _run_data_path(self) -> None:
         """Ends when OVS is lost or the node's own settings change. The next run adopts what this one leaves."""
@@ -107,14 +147,15 @@ class Agent:
         async with contextlib.AsyncExitStack() as stack:
             path = await self._open(stack, node, memory)
             stack.callback(setattr, self, "_path", None)
-            self._path, self._trouble = path, Trouble(code="starting", message="the controller is starting")
+            self._path, self._reporter = path, Reporter(path)
+            self._trouble = Trouble(code="starting", message="the controller is starting")
             await first_to_end(
-                path.run(current, self._report_soon),
+                path.run(current, self._servers.report_soon),
                 path.watch_backend(),
                 path.switch.until_lost(),
                 path.tunnels.keep_time(),
                 path.channels.run(),
-                path.prober.run(path.switch.openflow.send_frame),
+                path.prober.run(path.switch.openflow.send_frames),
             )
 
     async def _open(self, stack: contextlib.AsyncExitStack, node: Node, memory: Memory) -> DataPath:
@@ -122,22 +163,22 @@ class Agent:
         links = await stack.enter_async_context(Links.open(self._nudge))
         uplink = find_uplink(await links.all(), node.address, node.uplink)
         kind, site = await backends.choose(node, settings), await backends.site_of(node, uplink.name, ports, settings)
-        prober = Prober(self._report_soon)
+        prober = Prober(self._on_probe)
         datapath = backends.DATAPATHS[kind]
         switch = await stack.enter_async_context(
             Switch.open(settings.ovs_run_dir, datapath, links, self._nudge, prober.on_packet)
         )
-        if memory.backend not in (None, kind):
+        if memory.backend != kind:  # without a memory of their tags, no tunnel that is there can be adopted
             await switch.empty()
-            await backends.clear(memory.backend, site)
+            await backends.clear(memory.backend or kind, site)
         if (memory.node, memory.backend) != (node, kind):
             memory = memory.model_copy(update={"node": node, "backend": kind})
-            await asyncio.to_thread(self._disk.save, memory)
+            self._disk.save(memory)
         backend = backends.make(kind, site)
         stack.push_async_callback(backend.close)
         tunnels = Tunnels(name, backend, self._nudge)
         address = str(node.control_address or node.address)
-        channels = Channels(name, address, ports.channel, self._endpoint, tunnels, self._report_soon)
+        channels = Channels(name, address, ports.channel, self._endpoint, tunnels, self._servers.report_soon)
         return DataPath(
             name=name,
             node=node,
@@ -151,4 +192,5 @@ class Agent:
             prober=prober,
             guarantees=Guarantees(uplink.name),
             nudge=self._nudge,
+            repairs=self._repairs,
         )

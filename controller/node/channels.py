@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
+from pqslice.common import codec
 from pqslice.common.errors import PqsliceError, cause
 from pqslice.common.listener import listen
 from pqslice.common.tasks import EXPECTED, first_to_end, keep_trying
@@ -80,7 +81,7 @@ class Channels:
             raise
 
     async def _answer(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, known: Callable[[], None]
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, known: Callable[[], object]
     ) -> None:
         channel = await self._endpoint.accept(reader, writer, "node")
         peer = self._check(channel)
@@ -120,15 +121,18 @@ class Channels:
         while True:
             async with asyncio.timeout(SILENCE):
                 await channel.drain()  # a peer that does not read cannot make us queue without end
-                message = messages.decode(await channel.receive(messages.LONGEST_MESSAGE))
+                batch = [*filter(None, map(messages.decode, await channel.receive_batch(messages.LONGEST_MESSAGE)))]
             # Shielded: the end of this channel must not cut a list of actions short.
-            await asyncio.shield(self._tunnels.handle_message(peer, channel, message))
-            if isinstance(message, messages.Hello):
+            await asyncio.shield(self._tunnels.handle_messages(peer, channel, batch))
+            if batch and isinstance(batch[0], messages.Hello):
                 log.info("channel open", extra={"peer": peer})
                 self._open[peer] = channel
                 self._changed()
+            if channel.peer and channel.peer.root not in self._endpoint.roots:
+                raise ChannelError("its certificate is from a CA that was retired")
+            await asyncio.sleep(0)  # reading what is already there does not yield
 
     async def _ping(self, channel: Channel) -> NoReturn:
         while True:
             await asyncio.sleep(HEARTBEAT)
-            channel.send(messages.encode(messages.Ping()))
+            channel.send(codec.encode(messages.Ping()))

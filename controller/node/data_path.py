@@ -2,41 +2,37 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from ipaddress import ip_interface
 from typing import NoReturn
 
+from pqslice.common.derived import changed_keys
 from pqslice.common.errors import PqsliceError
 from pqslice.common.tasks import Nudge
 from pqslice.controller.node import wanted
 from pqslice.controller.node.channels import Channels
 from pqslice.controller.node.disk import Disk, Memory
 from pqslice.controller.node.guarantees import Guarantees
+from pqslice.controller.node.laying_out import Inputs, Laid, Layouts
 from pqslice.controller.node.placement import EndpointId, Machine, Placement, place
-from pqslice.controller.node.prober import Prober
+from pqslice.controller.node.prober import Probe, Prober
 from pqslice.controller.node.switch import Switch
 from pqslice.controller.node.tunnels import Tunnels
 from pqslice.controller.node.wanted import TunnelId, WantedTunnel
+from pqslice.controller.node.watch import Repairs, Rhythm
 from pqslice.controller.protocol import Facts, Intent, Trouble
 from pqslice.controller.topology.model import Node
 from pqslice.dpu import devlink
 from pqslice.dpu.backend import Backend, BackendError, Capability, Forwarding
 from pqslice.dpu.links import Links, find_uplink
 from pqslice.dpu.representors import detect_mode, find_representors, vf_order
-from pqslice.ovs import layout
+from pqslice.ovs.bridge import Port
 
 log = logging.getLogger(__name__)
 
-# The backend and the flows are read back this often, or less often where that would cost more than this share.
-AUDIT_SECONDS, INSPECT_SECONDS = 1.0, 2.0
-READING_SHARE = 0.005
-LONGEST_UNREAD = 30.0
 
-
-@dataclass
+@dataclass(frozen=True)
 class Applied:
     """What the last pass found and did."""
 
@@ -46,8 +42,17 @@ class Applied:
     placement: Placement = field(default_factory=Placement)
     port_problems: Mapping[str, str] = field(default_factory=dict)
     tunnels: Mapping[TunnelId, WantedTunnel] = field(default_factory=dict)
-    endpoint_places: Mapping[EndpointId, layout.Endpoint] = field(default_factory=dict)
-    tunnel_places: Mapping[TunnelId, layout.Tunnel] = field(default_factory=dict)
+    laid: Mapping[str, Laid] = field(default_factory=dict)
+    memory: Memory = field(default_factory=Memory)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What follows from an intent alone."""
+
+    intent: Intent
+    carriers: Mapping[str, Port]
+    meters: Mapping[int, int]
 
 
 @dataclass
@@ -61,55 +66,70 @@ class DataPath:
     backend: Backend
     tunnels: Tunnels
     channels: Channels
-    prober: Prober
     guarantees: Guarantees
+    prober: Prober
     nudge: Nudge
+    repairs: Repairs = field(default_factory=Repairs)
     applied: Applied = field(default_factory=Applied)
     capability: Capability = field(default_factory=Capability)
     trouble: Trouble | None = None
     flow_drops: Mapping[tuple[int, str], int] = field(default_factory=dict)
     meter_drops: Mapping[int, int] = field(default_factory=dict)
-    _next_audit: float = 0
-    _next_inspection: float = 0
-    _planned: tuple[Intent, bool, dict[TunnelId, WantedTunnel]] | None = None
+    news: set[str] = field(default_factory=set)  # the slices whose reports are out of date
+    audits: Rhythm = field(default_factory=lambda: Rhythm(shortest=1, per_second=100))  # of tunnels
+    inspections: Rhythm = field(default_factory=lambda: Rhythm(shortest=2, per_second=300))  # of flows
+
+    def __post_init__(self) -> None:
+        self._planner, self._layouts = wanted.Planner(self.name), Layouts()
+        self._plan: _Plan | None = None
+        self._endpoint_ports: tuple[Placement, Mapping[str, int], Mapping[EndpointId, int]] | None = None
 
     async def run(self, current: Callable[[], Intent | None], done: Callable[[], None]) -> None:
         """Until `current` returns None, which says that the node's own settings have changed."""
         while intent := current():
-            await self._reconcile(intent)
+            await self.reconcile(intent)
             done()
-            await self.nudge.wait(max(0, min(self._next_audit, self._next_inspection) - time.monotonic()))
+            await self.nudge.wait(max(0, min(self.audits.due, self.inspections.due) - time.monotonic()))
 
     async def watch_backend(self) -> NoReturn:
         while True:
             await self.backend.disturbed()
-            self._next_audit = 0
+            self.audits.hurry(at_once=True)
             self.nudge()
             await asyncio.sleep(0.05)
 
-    async def _reconcile(self, intent: Intent) -> None:
-        if (memory := wanted.remember(intent, self.memory)) != self.memory:
-            self.disk.save(memory)  # before any tag is used
-            self.memory = memory
+    def note_probe(self, probe: Probe) -> None:
+        self.news.add(probe.id.slice)
+        if probe.is_lost:  # the cause may be here
+            self.audits.hurry()
+            self.inspections.hurry()
+            self.nudge()
+
+    async def reconcile(self, intent: Intent) -> None:
+        plan, last = self._plan_for(intent), self.applied
         machine, facts = await self._survey()
-        placement, carriers = place(intent, machine), wanted.carrier_ports(intent, self.memory)
-        port_problems = await self.switch.attach(placement, carriers)
+        placement = last.placement if intent is last.intent and machine == last.machine else place(intent, machine)
+        port_problems = await self.switch.attach(placement, plan.carriers)
         is_unsafe = not self.trouble and self._in_hardware and self.capability.offload != "packet"
-        if is_unsafe or time.monotonic() >= self._next_audit:
+        if is_unsafe or self.audits.is_due:
             await self._audit()
-        if time.monotonic() >= self._next_inspection:
+        if self.inspections.is_due:
             await self._inspect()
         await self.guarantees.apply(intent, self.memory, placement, self.capability.offload == "packet")
-        tunnels = self._wanted_tunnels(intent)
+        tunnels = self._planner.tunnels(intent, self.memory, self.guarantees.queued)
         self.channels.set_peers(intent.peers)
 
         # Flows go in only for tunnels that have keys, and come out before their SAs do.
-        applied = Applied(intent, facts, machine, placement, port_problems, tunnels)
-        await self.switch.program(self._lay_out(applied), wanted.meters(intent, self.memory))
-        self.prober.watch(tunnels[each].tunnel for each, place in applied.tunnel_places.items() if place.may_send)
-        await self.switch.detach(placement, carriers, machine.representors.values() if facts.mode != "host" else ())
+        looked_at = self._lay_out(plan, tunnels, placement, port_problems)
+        laid = self._layouts.laid
+        await self.switch.program({key: each.whole for key, each in laid.items()}, plan.meters)
+        keyed = {key: [TunnelId(key, peer) for peer in laid[key].tunnels] if key in laid else [] for key in looked_at}
+        self.prober.watch({key: {each: tunnels[each].tunnel for each in ids} for key, ids in keyed.items()})
+        await self.switch.detach(
+            placement, plan.carriers, machine.representors.values() if facts.mode != "host" else ()
+        )
         await self._place_addresses(intent, machine)
-        if self.capability.offload == "packet" and self.applied.tunnel_places.keys() - tunnels.keys():
+        if self.capability.offload == "packet" and self._has_dropped_flows(last, tunnels, looked_at):
             await self.switch.purge()  # the card's copy of a flow outlasts the flow by a moment
         if not self.trouble:
             try:
@@ -117,9 +137,29 @@ class DataPath:
             except BackendError as error:
                 await self._suspend("backend", str(error))
                 self.nudge()
-        if intent.revision != self.applied.intent.revision:
+        if intent.revision != last.intent.revision:
             log.info("applied", extra={"revision": intent.revision})
-        self.applied = applied
+        self.news.update(looked_at, (each.slice for each in changed_keys(last.placement.unplaced, placement.unplaced)))
+        self.applied = Applied(intent, facts, machine, placement, port_problems, tunnels, laid, self.memory)
+
+    def _plan_for(self, intent: Intent) -> _Plan:
+        if not self._plan or self._plan.intent is not intent:
+            if (memory := self._planner.remember(intent, self.memory)) is not self.memory:
+                self.disk.save(memory)  # before any tag is used
+                self.memory = memory
+            self._plan = _Plan(intent, wanted.carrier_ports(intent, memory), wanted.meters(intent, memory))
+        return self._plan
+
+    @staticmethod
+    def _has_dropped_flows(last: Applied, tunnels: Mapping[TunnelId, WantedTunnel], slices: list[str]) -> bool:
+        """For a tunnel that is about to leave the backend, also to come back under another tag."""
+        had = (
+            (TunnelId(key, peer), place)
+            for key in slices
+            if key in last.laid
+            for peer, place in last.laid[key].tunnels.items()
+        )
+        return any(each not in tunnels or tunnels[each].tunnel.tag != place.tag for each, place in had)
 
     async def _survey(self) -> tuple[Machine, Facts]:
         links = await self.links.all()
@@ -144,24 +184,23 @@ class DataPath:
         return Machine(links, uplink, representors, self.switch.bridge.ports, functions), facts
 
     async def _audit(self) -> None:
-        started, self._next_audit = time.process_time(), math.inf
-        try:
-            self.capability = await self.backend.prepare(Forwarding(self._in_hardware, self._stop_traffic))
-            if problem := await self._match_hardware_offload():
-                await self._suspend("hw_offload", problem)
-            else:
-                await self.tunnels.audit()
-                self.trouble = None
-        except BackendError as error:
-            await self._suspend("backend", str(error))
-        # A disturbance in the meantime has asked for another at once.
-        self._next_audit = min(self._next_audit, _next_reading(AUDIT_SECONDS, started))
+        with self.audits.reading(len(self.tunnels.active)):
+            try:
+                self.capability = await self.backend.prepare(Forwarding(self._in_hardware, self._stop_traffic))
+                self.repairs.note("block policies", self.capability.repaired)
+                if problem := await self._match_hardware_offload():
+                    await self._suspend("hw_offload", problem)
+                else:
+                    self.repairs.note("tunnels", await self.tunnels.audit())
+                    self.trouble = None
+            except BackendError as error:
+                await self._suspend("backend", str(error))
 
     async def _inspect(self) -> None:
-        started = time.process_time()
-        self.flow_drops = await self.switch.inspect()
-        self.meter_drops = await self.switch.openflow.metered_drops()
-        self._next_inspection = _next_reading(INSPECT_SECONDS, started)
+        with self.inspections.reading(len(self.switch.flows)):
+            inspection = await self.switch.inspect()
+            self.flow_drops, self.meter_drops = inspection.drops, await self.switch.openflow.metered_drops()
+            self.repairs.note("flows", inspection.damaged)
 
     @property
     def _in_hardware(self) -> bool:
@@ -188,39 +227,21 @@ class DataPath:
         await self.switch.empty()
         await self.tunnels.suspend()
 
-    def _wanted_tunnels(self, intent: Intent) -> dict[TunnelId, WantedTunnel]:
-        queued = self.guarantees.queued
-        if not self._planned or self._planned[0] is not intent or self._planned[1] != queued:
-            self._planned = intent, queued, wanted.tunnels(self.name, intent, self.memory, queued)
-        return self._planned[2]
-
-    def _lay_out(self, applied: Applied) -> list[layout.Slice]:
-        numbers, slices = self.switch.numbers, []
-        endpoint_places, tunnel_places = {}, {}
-        for slice_id, part in applied.intent.slices.items():
-            endpoints, by_peer = {}, {}
-            for name, endpoint in part.endpoints.items():
-                interface = applied.placement.interfaces.get(EndpointId(slice_id, name))
-                if interface in numbers and interface not in applied.port_problems:
-                    place = wanted.endpoint_layout(endpoint, numbers[interface])
-                    endpoints[name] = endpoint_places[EndpointId(slice_id, name)] = place
-            for peer in part.tunnels:
-                tunnel = applied.tunnels[TunnelId(slice_id, peer)]
-                if keyed := self.tunnels.keyed(tunnel.tunnel):
-                    way = wanted.tunnel_layout(tunnel, keyed, self.memory, numbers)
-                    by_peer[peer] = tunnel_places[TunnelId(slice_id, peer)] = way
-            slices.append(wanted.slice_layout(part, endpoints, by_peer, self.memory.slices.given[slice_id]))
-        applied.endpoint_places, applied.tunnel_places = endpoint_places, tunnel_places
-        return slices
+    def _lay_out(
+        self, plan: _Plan, tunnels: Mapping[TunnelId, WantedTunnel], placement: Placement, problems: Mapping[str, str]
+    ) -> list[str]:
+        numbers = {name: number for name, number in self.switch.numbers.items() if name not in problems}
+        known = self._endpoint_ports
+        if not known or known[0] is not placement or known[1] != numbers:
+            attached = {each: numbers[name] for each, name in placement.interfaces.items() if name in numbers}
+            known = self._endpoint_ports = placement, numbers, attached
+        carriers = {name: numbers[name] for name in plan.carriers if name in numbers}
+        inputs, keys = Inputs(plan.intent, self.memory, tunnels, known[2], carriers), self.tunnels
+        return self._layouts.update(inputs, keys.keyed, keys.take_news(), keys.surprises)
 
     async def _place_addresses(self, intent: Intent, machine: Machine) -> None:
-        own = {part.address for part in intent.slices.values() if part.tunnels} - {self.node.address}
         uplink = (await self.links.all()).get(machine.uplink.name)
         if uplink is None:
             raise PqsliceError(f"the uplink {machine.uplink.name} has gone")
-        await self.links.place_addresses(uplink, [ip_interface(address) for address in own], for_tunnels=True)
+        await self.links.place_addresses(uplink, self._planner.addresses(intent, self.node), for_tunnels=True)
         await self.links.route_pools({peer.pool: peer.address for peer in intent.peers.values() if peer.pool})
-
-
-def _next_reading(least: float, started: float) -> float:
-    return time.monotonic() + min(LONGEST_UNREAD, max(least, (time.process_time() - started) / READING_SHARE))

@@ -1,22 +1,26 @@
 """What a node keeps on disk. None of it is a traffic key."""
 
+import itertools
+import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel
 
-from pqslice.common.errors import PqsliceError
+from pqslice.common import formats
+from pqslice.common.derived import Derived
+from pqslice.common.errors import PqsliceError, cause
 from pqslice.common.files import write_private
-from pqslice.controller.protocol import BackendKind, Intent, Record
+from pqslice.controller.protocol import BackendKind, Intent, Record, SliceIntent
+from pqslice.controller.settings import Settings
 from pqslice.controller.topology.model import Node
 from pqslice.pqc.identity import Identity
 
-Saved = TypeVar("Saved", bound=Record)
+Saved = TypeVar("Saved", bound=BaseModel)
 
 
 class Enrolment(Record):
-    format: Literal[1] = 1
     servers: list[str] = []
 
 
@@ -31,33 +35,41 @@ class Numbers(Record):
         given = {name: number for name, number in self.given.items() if name in names}
         if len(given) == len(names) == len(self.given):
             return self
-        in_use, resting, last = set(given.values()), set(self.given.values()), self.last
-        free = sorted(set(available) - in_use, key=lambda number: (number in resting, number <= self.last, number))
-        for name, last in zip((name for name in names if name not in given), free, strict=False):
+        taken, last = set(self.given.values()), self.last
+        rotation = itertools.chain(
+            range(max(last + 1, available.start), available.stop), range(available.start, last + 1)
+        )
+        free = itertools.chain((each for each in rotation if each not in taken), sorted(taken - set(given.values())))
+        for name, last in zip([name for name in names if name not in given], free, strict=False):
             given[name] = last
-        return Numbers(given=given, last=last)
+        return Numbers.model_construct(given=given, last=last)
 
 
 class Memory(Record):
     """What lets a new controller recognise the work of the last one."""
 
-    format: Literal[1] = 1
     node: Node | None = None
     backend: BackendKind | None = None
     tags: Numbers = Numbers()
     slices: Numbers = Numbers()
 
 
-class Disk:
-    _FILES: Mapping[type[Record], str] = {
-        Enrolment: "enrolment.json",
-        Intent: "intent.json",
-        Memory: "memory.json",
-    }
+FILES: Mapping[type[BaseModel], str] = {Enrolment: "enrolment.json", Intent: "intent.json", Memory: "memory.json"}
+MIGRATIONS: Mapping[type[BaseModel], formats.Steps] = {Enrolment: (), Intent: (), Memory: ()}
 
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
+
+class Disk:
+    """What does not fit on the disk goes to `spare`, in memory, where it outlasts the controller but not a boot."""
+
+    def __init__(self, directory: Path, spare: Path | None = None) -> None:
+        self.directory, self._spare = directory, spare
         self.identity_file = directory / "identity.pem"
+        self.unsaved: dict[type[BaseModel], tuple[BaseModel, str]] = {}  # each with why
+        self._slices = Derived[str, SliceIntent, str]()
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Disk":
+        return cls(settings.node_dir, settings.run_dir / "unsaved")
 
     def identity(self) -> Identity:
         if not self.identity_file.exists():
@@ -65,13 +77,39 @@ class Disk:
         return Identity.load(self.identity_file)
 
     def load(self, kind: type[Saved]) -> Saved:
-        file = self.directory / self._FILES[kind]
+        spare = self._spare / FILES[kind] if self._spare else None
+        file = spare if spare and spare.exists() else self.directory / FILES[kind]
         try:
-            return kind.model_validate_json(file.read_bytes())
+            document = json.loads(file.read_bytes())
+            record = kind.model_validate(formats.upgrade(document, document.pop("format", None), MIGRATIONS[kind]))
         except FileNotFoundError:
             return kind()
-        except ValidationError:
-            raise PqsliceError(f"{file} is damaged or from a later version; upgrade, or remove the file") from None
+        except formats.LaterFormat as error:
+            raise PqsliceError(f"{file}: {error}; upgrade pqslice") from None
+        except (ValueError, AttributeError, TypeError):
+            raise PqsliceError(f"{file} is damaged; remove it, and the node gets it again from a server") from None
+        if file == spare:
+            self.unsaved[kind] = record, "the disk was full"
+        return record
 
-    def save(self, record: Record) -> None:
-        write_private(self.directory / self._FILES[type(record)], record.model_dump_json().encode())
+    def save(self, record: BaseModel) -> None:
+        kind, content = type(record), self._encode(record)
+        try:
+            write_private(self.directory / FILES[kind], content)
+        except OSError as error:
+            if self._spare is None:
+                raise
+            self.unsaved[kind] = record, cause(error)
+            write_private(self._spare / FILES[kind], content)
+        else:
+            self.unsaved.pop(kind, None)
+            if self._spare:
+                (self._spare / FILES[kind]).unlink(missing_ok=True)
+
+    def _encode(self, record: BaseModel) -> bytes:
+        head: dict[str, object] = {"format": formats.latest(MIGRATIONS[type(record)])}
+        if not isinstance(record, Intent):
+            return json.dumps(head | record.model_dump(mode="json", exclude_defaults=True)).encode()
+        self._slices.update(record.slices, lambda key, part: f'"{key}":{part.model_dump_json(exclude_defaults=True)}')
+        head |= record.model_dump(mode="json", exclude_defaults=True, exclude={"slices"})
+        return f'{json.dumps(head)[:-1]},"slices":{{{",".join(self._slices.values.values())}}}}}'.encode()

@@ -16,7 +16,7 @@ REQUEST_TIMEOUT = 10
 async def serve(address: str, render: Callable[[], bytes]) -> NoReturn:
     from pqslice.controller.metrics import CONTENT_TYPE
 
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, _: Callable[[], None]) -> None:
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, _: Callable[[], object]) -> None:
         http = h11.Connection(h11.SERVER)
         async with asyncio.timeout(REQUEST_TIMEOUT):
             try:

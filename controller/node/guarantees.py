@@ -1,5 +1,7 @@
 """Enforces guaranteed bandwidth on a node's uplink, or says why it is only booked."""
 
+import math
+import operator
 import time
 
 from pqslice.common.errors import PqsliceError
@@ -15,16 +17,18 @@ RETRY_SECONDS = 10
 class Guarantees:
     def __init__(self, uplink: str) -> None:
         self._shaper, self._port_rates = Shaper(uplink), PortRates(uplink)
-        self._failed: tuple[Intent, float] | None = None
+        self._done: tuple[Intent, Placement, bool] | None = None
+        self._good_until = 0.0
         self.problem = ""
         self.queued = False  # whether packets must name their slice's queue
 
     async def apply(self, intent: Intent, memory: Memory, placement: Placement, offloaded: bool) -> None:
-        if self._failed and self._failed[0] is intent and time.monotonic() < self._failed[1]:
+        inputs = intent, placement, offloaded
+        if self._done and all(map(operator.is_, self._done, inputs)) and time.monotonic() < self._good_until:
             return
         numbers = memory.slices.given
         rates = {numbers[each]: part.bandwidth.guaranteed or 0 for each, part in intent.slices.items() if part.tunnels}
-        self.problem, self.queued, self._failed = "", False, None
+        self.problem, self.queued, self._done, self._good_until = "", False, inputs, math.inf
         try:
             # Offloaded packets never meet a queue of the kernel's.
             await self._shaper.apply(None if offloaded else intent.uplink_capacity, rates)
@@ -38,6 +42,6 @@ class Guarantees:
             else:
                 self.problem = "the uplink's capacity is unknown; declare its link with a `capacity`"
         except PqsliceError as error:
-            self.problem, self._failed = str(error), (intent, time.monotonic() + RETRY_SECONDS)
+            self.problem, self._good_until = str(error), time.monotonic() + RETRY_SECONDS
         if not any(rates.values()):
             self.problem = ""

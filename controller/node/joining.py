@@ -18,7 +18,7 @@ async def join(disk: Disk, token: JoinToken, replace: bool) -> bool:
     """Returns whether anything changed."""
     if disk.identity_file.exists() and not replace:
         identity = disk.identity()
-        root = certificates.fingerprint(certificates.public_key(identity.root))
+        root = certificates.fingerprint_of(identity.root)
         if (root, identity.subject.name) == (token.root, token.name):
             return False
         where = "this" if root == token.root else "another"
@@ -32,7 +32,7 @@ async def join(disk: Disk, token: JoinToken, replace: bool) -> bool:
     if not isinstance(reply, Certified):
         raise PqsliceError(f"the server refused: {printable(reply.reason, 300) if isinstance(reply, Refused) else ''}")
     chain = certificates.from_pem(reply.chain.encode())
-    if certificates.fingerprint(certificates.public_key(chain[-1])) != token.root:
+    if certificates.fingerprint_of(chain[-1]) != token.root:
         raise PqsliceError("the server certified us under another root than the token names")
     disk.save(Enrolment(servers=token.servers))
     disk.save(Intent())
@@ -41,13 +41,13 @@ async def join(disk: Disk, token: JoinToken, replace: bool) -> bool:
     return True
 
 
-async def _ask(token: JoinToken, request: Join) -> protocol.Message:
+async def _ask(token: JoinToken, request: Join) -> protocol.Message | None:
     failures = []
     for server in token.servers:
         host, port = host_and_port(server, NODE_PORT)
         try:
             root = await tls.fetch_root(host, port, token.root)
-            with contextlib.closing(await tls.Endpoint(root).connect(host, port, "server")) as channel:
+            with contextlib.closing(await tls.Endpoint([root]).connect(host, port, "server")) as channel:
                 protocol.send(channel, request)
                 return await protocol.receive(channel, protocol.LONGEST_JOIN)
         except EXPECTED as error:

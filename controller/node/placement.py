@@ -37,9 +37,12 @@ class Placement:
 
 def place(intent: Intent, machine: Machine) -> Placement:
     placement, asked_as = Placement(), dict[str, str]()
+    looked_up: dict[tuple[str, str], str | EndpointReport] = {}  # a port may carry thousands of VLANs
     for slice_id, part in intent.slices.items():
         for name, endpoint in part.endpoints.items():
-            found = _interface(endpoint, machine)
+            if (key := (endpoint.type, endpoint.port)) not in looked_up:
+                looked_up[key] = _interface(endpoint, machine)
+            found = looked_up[key]
             if isinstance(found, str) and asked_as.setdefault(found, endpoint.port) != endpoint.port:
                 found = _down(f"{endpoint.port} is the same interface as {asked_as[found]}; call it by one name")
             if isinstance(found, EndpointReport):
@@ -49,9 +52,8 @@ def place(intent: Intent, machine: Machine) -> Placement:
             if endpoint.type == "internal":
                 placement.ports[found] = Port("internal", mtu=part.mtu, mac=endpoint.mac)
                 placement.addresses[found] = endpoint.ip or ()
-            else:
-                placement.ports[found] = Port()
-                placement.mtus[found] = max(part.mtu, placement.mtus.get(found, 0))
+            elif part.mtu > placement.mtus.get(found, 0):
+                placement.ports[found], placement.mtus[found] = Port(), part.mtu
     return placement
 
 

@@ -1,49 +1,66 @@
 """A node's status, from what its data path has read back."""
 
+import time
 from collections import defaultdict
 from typing import Any
 
+from pqslice.common.derived import Derived
 from pqslice.controller.node.data_path import DataPath
 from pqslice.controller.node.placement import EndpointId
 from pqslice.controller.node.wanted import TunnelId, WantedTunnel
-from pqslice.controller.protocol import EndpointReport, SliceReport, Trouble, TunnelReport
+from pqslice.controller.protocol import EndpointReport, SliceIntent, SliceReport, Trouble, TunnelReport
 from pqslice.controller.topology.units import format_duration
 
-# Unanswered probes before a tunnel that was never up counts as down rather than pending: some seconds' worth.
-PATIENCE = 14
 
+class Reporter:
+    """A slice's report is made again when there is news of it, and whenever the backend's counters are read."""
 
-def findings(path: DataPath) -> dict[str, Any]:
-    """The fields of a `Report`."""
-    applied, channels = path.applied, path.channels.problems
-    drops: dict[int, dict[str, int]] = defaultdict(dict)
-    for (vni, cause), packets in path.flow_drops.items():
-        drops[vni][cause] = packets
-    slices = {}
-    for slice_id, part in applied.intent.slices.items():
-        metered = path.meter_drops.get(path.memory.slices.given.get(slice_id, 0))
-        ids = [TunnelId(slice_id, peer) for peer in part.tunnels]
-        slices[slice_id] = SliceReport(
-            endpoints={name: _endpoint(path, EndpointId(slice_id, name)) for name in part.endpoints},
-            tunnels={
-                each.peer: _tunnel(path, each, applied.tunnels[each], channels.get(each.peer, "")) for each in ids
-            },
-            drops=drops[part.vni] | ({} if metered is None else {"over_max": metered}),
-        )
-    return {
-        "applied_revision": applied.intent.revision,
-        "facts": applied.facts,
-        "trouble": path.trouble,
-        "warnings": [Trouble(code=code, message=message) for code, message in path.capability.warnings],
-        "offload": "none" if path.trouble else path.capability.offload,
-        "why_not_better": path.capability.why_not_better,
-        "guarantee_problem": path.guarantees.problem,
-        "channels": channels,
-        "slices": slices,
-        "sas": sum(len(each.inbound) + bool(each.outbound) for each in path.tunnels.state.tunnels.values()),
-        "counted_at": path.tunnels.read_at,
-        "drops": drops[0] | dict(path.tunnels.state.drops),
-    }
+    def __init__(self, path: DataPath) -> None:
+        self._path, self._slices = path, Derived[str, SliceIntent, SliceReport]()
+        self._drops: tuple[object, dict[int, dict[str, int]]] = None, {}
+
+    def findings(self) -> dict[str, Any]:
+        """The fields of a `Report`."""
+        path = self._path
+        applied, channels, state = path.applied, path.channels.problems, path.tunnels.state
+        drops, news, path.news = self._drops_by_vni(), path.news, set()
+
+        def of_slice(slice_id: str, part: SliceIntent) -> SliceReport:
+            metered = path.meter_drops.get(applied.memory.slices.given[slice_id])
+            ids = [TunnelId(slice_id, peer) for peer in part.tunnels]
+            return SliceReport(
+                endpoints={name: _endpoint(path, EndpointId(slice_id, name)) for name in part.endpoints},
+                tunnels={
+                    each.peer: _tunnel(path, each, applied.tunnels[each], channels.get(each.peer, "")) for each in ids
+                },
+                drops=drops.get(part.vni, {}) | ({} if metered is None else {"over_max": metered}),
+            )
+
+        context = path.trouble, channels, path.tunnels.read_at, applied.port_problems
+        self._slices.update(applied.intent.slices, of_slice, context, news)
+        warnings = [Trouble(code=code, message=message) for code, message in path.capability.warnings]
+        return {
+            "applied_generation": applied.intent.generation,
+            "applied_revision": applied.intent.revision,
+            "facts": applied.facts,
+            "trouble": path.trouble,
+            "warnings": warnings + path.repairs.warnings,
+            "offload": "none" if path.trouble else path.capability.offload,
+            "why_not_better": path.capability.why_not_better,
+            "guarantee_problem": path.guarantees.problem,
+            "channels": channels,
+            "slices": self._slices.values,
+            "sas": sum(len(each.inbound) + bool(each.outbound) for each in state.tunnels.values()),
+            "counted_at": path.tunnels.read_at,
+            "drops": drops.get(0, {}) | dict(state.drops),
+        }
+
+    def _drops_by_vni(self) -> dict[int, dict[str, int]]:
+        if self._drops[0] is not self._path.flow_drops:
+            self._drops = self._path.flow_drops, defaultdict(dict)
+            for (vni, cause), packets in self._path.flow_drops.items():
+                self._drops[1][vni][cause] = packets
+        return self._drops[1]
 
 
 def _endpoint(path: DataPath, endpoint: EndpointId) -> EndpointReport:
@@ -60,7 +77,7 @@ def _endpoint(path: DataPath, endpoint: EndpointId) -> EndpointReport:
 
 def _tunnel(path: DataPath, tunnel_id: TunnelId, wanted: WantedTunnel, channel_problem: str) -> TunnelReport:
     tunnel, history = wanted.tunnel, path.tunnels.history[tunnel_id]
-    keyed, exchange = path.tunnels.keyed(tunnel), path.tunnels.exchange_of(tunnel_id)
+    keyed, exchange = path.tunnels.keyed.get(tunnel.tag), path.tunnels.exchange_of(tunnel_id)
     state, probe = path.tunnels.state.tunnels.get(tunnel.tag), path.prober.probes.get(tunnel.tag)
     obstacle = path.tunnels.refused.get(tunnel_id) or (exchange.problem if exchange else "")
     obstacle = f"no channel to {tunnel_id.peer}: {channel_problem}" if channel_problem else obstacle
@@ -69,10 +86,10 @@ def _tunnel(path: DataPath, tunnel_id: TunnelId, wanted: WantedTunnel, channel_p
         trouble = path.trouble
     elif keyed is None:
         trouble = Trouble(code="no_keys" if obstacle else "starting", message=obstacle or "exchanging keys")
-    elif keyed.age >= wanted.expire:
+    elif time.monotonic() >= keyed.since + wanted.expire:
         late = f"no rekey succeeded for {format_duration(wanted.expire)}"
         trouble = Trouble(code="expired", message=f"{late}: {obstacle}" if obstacle else late)
-    elif not probe or (not probe.answered and probe.misses < PATIENCE):
+    elif not probe or not (probe.answered or probe.is_lost):
         trouble = Trouble(code="starting", message="waiting for the first probe")
     elif not probe.passes:
         trouble = Trouble(code="probe_lost", message=f"probes of {tunnel.mtu} bytes do not come back")
@@ -88,7 +105,7 @@ def _tunnel(path: DataPath, tunnel_id: TunnelId, wanted: WantedTunnel, channel_p
         inbound_spi=exchange.peer_sending if exchange else None,
         outbound_spi=keyed.spi if keyed else None,
         demand_met=exchange.demand_met if exchange else 0,
-        key_age=round(keyed.age, 3) if keyed else None,
+        keyed_at=round(keyed.since, 3) if keyed else None,
         rekey_after=exchange.jitter * wanted.policy.rekey if exchange else None,
         rekey_problem=obstacle,
         rekeys=history.rekeys,

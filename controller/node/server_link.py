@@ -1,62 +1,116 @@
-"""A node's connection to one server. Losing it changes nothing on the node."""
+"""A node's connections to its servers. Losing them changes nothing on the node."""
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
-from typing import NoReturn
+import time
+from collections.abc import Iterable
+from typing import NoReturn, Protocol
 
+from pqslice.common import codec
+from pqslice.common.codec import ProtocolError
 from pqslice.common.errors import PqsliceError, printable
-from pqslice.common.tasks import Nudge, first_to_end, keep_trying
+from pqslice.common.tasks import Allowance, Nudge, first_to_end, keep_trying
 from pqslice.controller import protocol
 from pqslice.controller.protocol import Certified, Intent, Refused, Report, TraceReply, TraceRequest
 from pqslice.controller.settings import NODE_PORT, host_and_port
-from pqslice.pqc.tls import Channel, Endpoint
+from pqslice.pqc.tls import Channel, Endpoint, Untimely
 
-# Making a report may take at most about this share of the node's time.
-REPORTING_SHARE = 0.1
+REPORTING_SHARE, REPORTING_BURST = 0.1, 0.3  # of the node's time, and in seconds
 
 
-class ServerLink:
-    def __init__(
-        self,
-        server: str,
-        endpoint: Endpoint,
-        on_certificate: Callable[[Certified], None],
-        on_intent: Callable[[Intent], None],
-        on_trace: Callable[[TraceRequest], Awaitable[TraceReply]],
-        report: Callable[[], Report],
-    ) -> None:
-        self._server, self._endpoint, self._on_certificate = server, endpoint, on_certificate
-        self._on_intent, self._on_trace, self._report = on_intent, on_trace, report
-        self.report_soon = Nudge()
+class Node(Protocol):
+    def on_certificate(self, renewed: Certified) -> None: ...
+
+    def on_intent(self, message: Intent, earlier: Intent | None) -> Intent:
+        """Returns the whole of it, which is `earlier` for the connection's next."""
+
+    async def on_trace(self, request: TraceRequest) -> TraceReply: ...
+
+    def report(self) -> Report: ...
+
+
+class ServerLinks:
+    def __init__(self, endpoint: Endpoint, node: Node) -> None:
+        self._endpoint, self._node = endpoint, node
+        self._links: dict[str, _Link] = {}
+        self._wanted, self._changed = list[str](), Nudge()
+
+    @property
+    def unreachable(self) -> list[str]:
+        return [server for server, link in self._links.items() if link.has_failed]
+
+    def follow(self, servers: Iterable[str]) -> None:
+        self._wanted = list(servers)
+        self._changed()
+
+    def report_soon(self) -> None:
+        for link in self._links.values():
+            link.report_soon()
 
     async def run(self) -> NoReturn:
-        await keep_trying(f"server {self._server}", self._converse)
+        tasks: dict[str, asyncio.Task[NoReturn]] = {}
+        try:
+            while True:
+                for server in tasks.keys() - self._wanted:
+                    del self._links[server]
+                    tasks.pop(server).cancel()
+                for server in set(self._wanted) - tasks.keys():
+                    self._links[server] = _Link(server, self._endpoint, self._node)
+                    tasks[server] = asyncio.create_task(self._links[server].run())
+                    tasks[server].add_done_callback(lambda _: self._changed())
+                await self._changed.wait(None)
+                for task in tasks.values():
+                    if task.done():
+                        task.result()
+        finally:
+            for task in tasks.values():
+                task.cancel()
+            await asyncio.gather(*tasks.values(), return_exceptions=True)
+
+
+class _Link:
+    def __init__(self, server: str, endpoint: Endpoint, node: Node) -> None:
+        self._server, self._endpoint, self._node = server, endpoint, node
+        self.report_soon = Nudge()
+        self.has_failed = False
+
+    async def run(self) -> NoReturn:
+        await keep_trying(f"server {self._server}", self._converse, lambda _: setattr(self, "has_failed", True))
 
     async def _converse(self) -> None:
-        channel = await self._endpoint.connect(*host_and_port(self._server, NODE_PORT), "server")
-        with contextlib.closing(channel):
-            await first_to_end(self._listen(channel), self._tell(channel))
+        def farewell(error: Untimely) -> bytes:
+            return codec.encode(Refused(code="clock", reason=str(error)))
 
-    async def _listen(self, channel: Channel) -> NoReturn:
-        while True:
+        channel = await self._endpoint.connect(*host_and_port(self._server, NODE_PORT), "server", farewell=farewell)
+        with contextlib.closing(channel):
+            try:
+                await first_to_end(self._listen(channel), self._tell(channel))
+            except ProtocolError as error:
+                protocol.send(channel, Refused(reason=f"it cannot follow this server: {error}"))
+                raise
+
+    async def _listen(self, channel: Channel) -> None:
+        """Returns to call again with a new certificate."""
+        intent = None
+        while channel.peer and channel.peer.root in self._endpoint.roots:
             match message := await protocol.receive(channel):
                 case Intent():
-                    self._on_intent(message)
+                    intent, self.has_failed = self._node.on_intent(message, intent), False
                 case Certified():
-                    self._on_certificate(message)
-                    raise PqsliceError("calling again with a renewed certificate")
+                    self._node.on_certificate(message)
+                    return
                 case TraceRequest():
-                    protocol.send(channel, await self._on_trace(message))
+                    protocol.send(channel, await self._node.on_trace(message))
                 case Refused():
                     raise PqsliceError(printable(message.reason, 300))
 
     async def _tell(self, channel: Channel) -> NoReturn:
-        clock = asyncio.get_running_loop().time
+        allowance, sent = Allowance(REPORTING_SHARE, REPORTING_BURST), None
         while True:
-            started = clock()
-            protocol.send(channel, self._report())
-            cost = clock() - started
+            started = time.thread_time()
+            earlier, sent = sent, self._node.report()
+            protocol.send(channel, sent.since(earlier))
+            rest = allowance.spend(time.thread_time() - started)
             await channel.drain()
-            await asyncio.sleep(min(protocol.HEARTBEAT, max(0.01, cost / REPORTING_SHARE)))
+            await asyncio.sleep(min(protocol.HEARTBEAT, max(0.002, rest)))
             await self.report_soon.wait(protocol.HEARTBEAT)

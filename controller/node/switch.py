@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from pathlib import Path
 
+from pqslice.common.derived import Derived
 from pqslice.common.errors import PqsliceError
 from pqslice.common.tasks import first_to_end
 from pqslice.controller.node.placement import Placement
@@ -11,7 +12,7 @@ from pqslice.dpu.engine_client import TRUNK
 from pqslice.dpu.links import Link, Links
 from pqslice.ovs import layout, pipeline, shield
 from pqslice.ovs.bridge import BRIDGE, Bridge, Datapath, Port
-from pqslice.ovs.flow_table import FlowTable
+from pqslice.ovs.flow_table import FlowTable, Inspection
 from pqslice.ovs.openflow import OpenFlow
 from pqslice.ovs.tables import Flow
 from pqslice.ovs.trace import appctl
@@ -25,7 +26,7 @@ class Switch:
         self._attached_as: dict[str, int] = {}  # each port's interface index when we added it
         self._meters: dict[int, int] | None = None
         self._shared_flows = list(pipeline.shared_flows())
-        self._slice_flows: dict[layout.Slice, list[Flow]] = {}
+        self._slice_flows = Derived[str, layout.Slice, list[Flow]]()
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -98,26 +99,24 @@ class Switch:
             await shield.drop_at_ingress(present if self.bridge.datapath == "netdev" else ())
             self._shielded = present
 
-    async def program(self, slices: Iterable[layout.Slice], meters: Mapping[int, int]) -> None:
+    async def program(self, slices: Mapping[str, layout.Slice], meters: Mapping[int, int]) -> None:
         present = await self.openflow.meters() if self._meters is None else self._meters
         self._meters = None
         await self.openflow.change_meters(dict(meters.items() - present.items()), present)
-        known = self._slice_flows
-        self._slice_flows = {part: known.get(part) or list(pipeline.slice_flows(part)) for part in slices}
-        await self.flows.set(flow for flows in [self._shared_flows, *self._slice_flows.values()] for flow in flows)
+        self._slice_flows.update(slices, lambda _, part: list(pipeline.slice_flows(part)))
+        await self.flows.replace({"": self._shared_flows, **self._slice_flows.values})
         await self.openflow.change_meters(dict.fromkeys(present.keys() - meters.keys()), present)
         self._meters = dict(meters)
 
     async def empty(self) -> None:
         """Stops all forwarding, also by flows that the datapath or the hardware has cached."""
-        await self.flows.set([])
+        await self.flows.replace({})
         await self.purge()
 
     async def purge(self) -> None:
         await appctl(self.run_dir, "revalidator/purge")
 
-    async def inspect(self) -> Mapping[tuple[int, str], int]:
-        """Reads the bridge back, so that `program` repairs it. Returns drops by VNI and cause."""
-        # Made anew, so that a send flow that has to be put back gets the time that is left now.
-        self._slice_flows, self._meters = {}, None
-        return await self.flows.read_back()
+    async def inspect(self) -> Inspection:
+        """Reads the bridge back, so that `program` repairs it."""
+        self._meters = None
+        return await self.flows.inspect()

@@ -2,8 +2,6 @@
 
 from pqslice.common.errors import PqsliceError
 from pqslice.controller.node.data_path import DataPath
-from pqslice.controller.node.placement import EndpointId
-from pqslice.controller.node.wanted import TunnelId
 from pqslice.controller.protocol import TraceReply, TraceRequest
 from pqslice.controller.topology.model import Endpoint
 from pqslice.ovs import trace as ovs_trace
@@ -19,10 +17,9 @@ _CAUSES = {
 
 async def trace(path: DataPath, request: TraceRequest) -> TraceReply:
     applied = path.applied
-    entry = applied.endpoint_places.get(EndpointId(request.slice, request.endpoint or "")) or (
-        applied.tunnel_places.get(TunnelId(request.slice, request.peer or ""))
-    )
-    if entry is None:
+    laid = applied.laid.get(request.slice)
+    entry = laid and (laid.endpoints.get(request.endpoint or "") or laid.tunnels.get(request.peer or ""))
+    if not laid or not entry:
         missing = "the endpoint's port is not attached" if request.endpoint else "the tunnel has no keys"
         return TraceReply(id=request.id, dropped=missing)
     vni = applied.intent.slices[request.slice].vni
@@ -30,8 +27,8 @@ async def trace(path: DataPath, request: TraceRequest) -> TraceReply:
         found = await ovs_trace.follow(path.switch.run_dir, vni, entry, _ping(request.source, request.destination))
     except PqsliceError as error:
         return TraceReply(id=request.id, dropped=f"it cannot be traced: {error}")
-    endpoints = [each.name for each, place in applied.endpoint_places.items() if place.id in found.places]
-    peers = [each.peer for each, place in applied.tunnel_places.items() if place.id in found.places]
+    endpoints = [name for name, place in laid.endpoints.items() if place.id in found.places]
+    peers = [peer for peer, place in laid.tunnels.items() if place.id in found.places]
     causes = [_CAUSES[cause] for cause in path.switch.flows.drop_causes(found.cookies) if cause in _CAUSES]
     return TraceReply(id=request.id, endpoints=endpoints, peers=peers, dropped="".join(causes[:1]), detail=found.text)
 

@@ -5,20 +5,26 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn, TypeVar
 
-from pqslice.common.tasks import Nudge
+from pqslice.common import codec
+from pqslice.common.derived import changed_keys
+from pqslice.common.tasks import Nudge, side_by_side
 from pqslice.controller.node.wanted import Keyed, TunnelId, WantedTunnel
-from pqslice.dpu.backend import Backend, BackendError, BackendState, Tunnel, TunnelState
+from pqslice.dpu.backend import Backend, BackendError, BackendState, Route, TunnelState
 from pqslice.pqc import exchange, messages
 from pqslice.pqc.actions import Action, AddInbound, Completed, RemoveInbound, Send, SetOutbound
-from pqslice.pqc.exchange import Keying, Policy
+from pqslice.pqc.exchange import Keying
 from pqslice.pqc.messages import Holding
 from pqslice.pqc.tls import Channel
 
 log = logging.getLogger(__name__)
+
+BATCH = 64  # requests to the backend at once; their replies must fit a netlink socket
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -37,37 +43,50 @@ class Tunnels:
         self._turn, self._alarm = asyncio.Lock(), Nudge()
         self._keyings: dict[str, Keying] = {}
         self._channels: dict[str, Channel] = {}
-        self._installed: dict[int, Tunnel] = {}  # by tag, as we last set them
-        self._outbound: dict[int, tuple[int, float]] = {}  # by tag: the SPI, and when it was installed
-        self._known = False  # whether `state` has been read since the backend last failed
+        self._revision = 0
+        self._wanted: Mapping[TunnelId, WantedTunnel] = {}  # as of the last `establish`
+        self._held: dict[int, Route] | None = None  # by tag; None until the backend is read
+        self._to_redo: set[TunnelId] | None = None  # None unless the backend was read since
+        self._news: set[str] = set()
+        self.keyed: dict[int, Keyed] = {}  # by tag
         self.active: dict[TunnelId, WantedTunnel] = {}
         self.refused: dict[TunnelId, str] = {}
         self.state, self.read_at = BackendState(), 0.0
         self.history: dict[TunnelId, History] = defaultdict(History)
+        self.surprises = 0  # grows whenever `keyed` changes other than by an exchange
 
-    def keyed(self, tunnel: Tunnel) -> Keyed | None:
-        found = self._outbound.get(tunnel.tag)
-        return Keyed(found[0], time.monotonic() - found[1]) if found else None
+    def take_news(self) -> set[str]:
+        """The slices whose tunnels may have changed since the last call."""
+        news, self._news = self._news, set()
+        return news
 
     def exchange_of(self, tunnel_id: TunnelId) -> exchange.Tunnel | None:
         keying = self._keyings.get(tunnel_id.peer)
         return keying.tunnels.get(tunnel_id.slice) if keying else None
 
-    async def audit(self) -> None:
-        """Reads the backend. Whatever it has lost is set up and keyed again."""
+    async def audit(self) -> int:
+        """Reads the backend. Whatever it has lost is set up and keyed again. Returns how many tunnels were wrong."""
         async with self._turn:
+            expected = self._held
             await self._read()
+            wrong = len(self.state.tunnels.keys() - expected.keys()) if expected is not None else 0
+            self._to_redo = set(self.refused)
             for tunnel_id, wanted in list(self.active.items()):
-                found, tunnel = self.state.tunnels.get(wanted.tunnel.tag), self.exchange_of(tunnel_id)
-                keying, held = self._keyings[tunnel_id.peer], _holding(found)
-                if found is None or tunnel is None:
+                found, keying = self.state.tunnels.get(wanted.tunnel.tag), self._keyings[tunnel_id.peer]
+                tunnel = keying.tunnels[tunnel_id.slice]
+                if found is None or found.route != wanted.tunnel.route:
                     self._stop_keying(tunnel_id)
-                elif (held.sending, set(held.receiving)) != (tunnel.sending, set(tunnel.receiving)):
-                    log.warning("SAs changed behind our back; rekeying", extra=_about(tunnel_id, wanted))
-                    keying.handle_read_back(tunnel_id.slice, held)
+                    self._to_redo.add(tunnel_id)
+                    wrong += 1
+                elif (found.outbound.spi if found.outbound else None) != tunnel.sending or (
+                    tunnel.receiving.keys() != {sa.spi for sa in found.inbound}
+                ):
+                    keying.handle_read_back(tunnel_id.slice, _holding(found))
+                    wrong += 1
                 elif found.outbound:
                     keying.handle_volume(tunnel_id.slice, found.outbound.spi, found.outbound.bytes)
         self._alarm()
+        return wrong
 
     async def suspend(self) -> None:
         """The backend cannot be used. Its tunnels are adopted again when it can."""
@@ -77,35 +96,52 @@ class Tunnels:
     async def establish(self, wanted: Mapping[TunnelId, WantedTunnel], revision: int) -> None:
         """Makes the backend hold exactly these tunnels. No flow sends into any other by now."""
         async with self._turn:
-            if (
-                wanted == self.active
-                and self._known
-                and len(self.state.tunnels.keys() | self._installed) == len(wanted)
-            ):
+            if wanted is self._wanted and self._to_redo is None and self._held is not None:
                 return
-            for tunnel_id, old in list(self.active.items()):
-                if tunnel_id not in wanted or wanted[tunnel_id].tunnel.tag != old.tunnel.tag:
+            if self._held is None:
+                await self._read()
+            changed = {*changed_keys(self._wanted, wanted), *(self._to_redo or ())}
+            self._wanted, self._to_redo, self._revision = wanted, None, revision
+            for tunnel_id in changed:
+                self.refused.pop(tunnel_id, None)
+                old, new = self.active.get(tunnel_id), wanted.get(tunnel_id)
+                if old and not (new and new.tunnel.tag == old.tunnel.tag):
                     self._stop_keying(tunnel_id)
-            await self._read()
-            routes = {each.tunnel.tag: each.tunnel.route for each in wanted.values()}
-            for tag, found in self.state.tunnels.items():
-                if routes.get(tag) != found.route:
-                    await self._backend.remove_tunnel(tag)
-                    self._installed.pop(tag, None)
-            self.active, self.refused = {}, {}
-            for tunnel_id, each in wanted.items():
-                try:
-                    if self._installed.get(each.tunnel.tag) != each.tunnel:
-                        await self._backend.set_tunnel(each.tunnel)
-                        self._installed[each.tunnel.tag] = each.tunnel
-                    self.active[tunnel_id] = each
-                except BackendError as error:
-                    self.refused[tunnel_id] = str(error)
-            await self._read()
-            self._tell_keyings(revision)
-            for tunnel_id in self.history.keys() - wanted.keys():
-                del self.history[tunnel_id]
+                if new is None:
+                    self.history.pop(tunnel_id, None)
+            await self._remove_all_but({each.tunnel.tag: each.tunnel.route for each in wanted.values()})
+            await _in_batches([each for each in changed if each in wanted], self._set_up)
+            for keying in self._keyings.values():
+                keying.revision = revision
+            self._news.update(each.slice for each in changed)
         self._alarm()
+
+    async def _remove_all_but(self, routes: Mapping[int, Route]) -> None:
+        held = self._held or {}
+        stale = {tag for tag, route in held.items() if routes.get(tag) is not route and routes.get(tag) != route}
+        await _in_batches(list(stale), self._backend.remove_tunnel)
+        self._held = {tag: routes[tag] for tag in held if tag not in stale}
+        if stale:
+            self.surprises += any(tag in routes for tag in stale & self.keyed.keys())
+            self.keyed = {tag: each for tag, each in self.keyed.items() if tag not in stale}
+            kept = {tag: each for tag, each in self.state.tunnels.items() if tag not in stale}
+            self.state = BackendState(kept, self.state.drops)
+
+    async def _set_up(self, tunnel_id: TunnelId) -> None:
+        wanted, old = self._wanted[tunnel_id], self.active.get(tunnel_id)
+        tunnel = wanted.tunnel
+        try:
+            if not old or old.tunnel != tunnel:
+                await self._backend.set_tunnel(tunnel)
+        except BackendError as error:
+            self.refused[tunnel_id] = str(error)
+            if old:
+                self._stop_keying(tunnel_id)
+            return
+        assert self._held is not None, "`establish` has read the backend"
+        self.active[tunnel_id], self._held[tunnel.tag] = wanted, tunnel.route
+        found = _holding(self.state.tunnels.get(tunnel.tag), self.history[tunnel_id].epoch)
+        self._keying(tunnel_id.peer).handle_policy(tunnel_id.slice, wanted.policy, found)
 
     async def handle_channel(self, peer: str, channel: Channel) -> None:
         async with self._turn:
@@ -120,10 +156,20 @@ class Tunnels:
                 del self._channels[peer]
                 await self._carry_out(peer, self._keying(peer).handle_channel(None))
 
-    async def handle_message(self, peer: str, channel: Channel, message: messages.Message) -> None:
+    async def handle_messages(self, peer: str, channel: Channel, batch: Iterable[messages.Message]) -> None:
+        """The actions for different slices are carried out together."""
         async with self._turn:
-            if self._channels.get(peer) is channel:
-                await self._carry_out(peer, self._keying(peer).handle_message(message, time.monotonic()))
+            keying, actions, slices = self._keying(peer), list[Action](), set[str]()
+            try:
+                for message in batch if self._channels.get(peer) is channel else ():
+                    if (slice_id := getattr(message, "slice", "")) in slices:
+                        due, actions, slices = actions, [], set()
+                        await self._carry_out(peer, due)
+                    slices.add(slice_id)
+                    self._news.update([slice_id] if slice_id in keying.tunnels else [])
+                    actions += keying.handle_message(message, time.monotonic())
+            finally:  # the state machine counts on them, even if a later message broke the protocol
+                await self._carry_out(peer, actions)
 
     async def handle_time(self) -> None:
         async with self._turn:
@@ -140,18 +186,8 @@ class Tunnels:
     def _keying(self, peer: str) -> Keying:
         if peer not in self._keyings:
             self._keyings[peer] = Keying(self._name, peer)
+            self._keyings[peer].revision = self._revision
         return self._keyings[peer]
-
-    def _tell_keyings(self, revision: int) -> None:
-        policies: dict[str, dict[str, Policy]] = {peer: {} for peer in self._keyings}
-        found: dict[str, dict[str, Holding]] = defaultdict(dict)
-        for tunnel_id, wanted in self.active.items():
-            policies.setdefault(tunnel_id.peer, {})[tunnel_id.slice] = wanted.policy
-            if not self.exchange_of(tunnel_id):
-                state = self.state.tunnels.get(wanted.tunnel.tag)
-                found[tunnel_id.peer][tunnel_id.slice] = _holding(state, self.history[tunnel_id].epoch)
-        for peer, own in policies.items():
-            self._keying(peer).handle_intent(own, found[peer], revision)
 
     def _stop_keying(self, tunnel_id: TunnelId) -> None:
         del self.active[tunnel_id]
@@ -160,31 +196,40 @@ class Tunnels:
     def _forget(self) -> None:
         for tunnel_id in list(self.active):
             self._stop_keying(tunnel_id)
-        self._installed, self._outbound, self._known, self.state = {}, {}, False, BackendState()
+        self._wanted, self._held, self.state = {}, None, BackendState()
+        self.keyed, self.surprises = {}, self.surprises + bool(self.keyed)
 
     async def _read(self) -> None:
-        self.state, now = await self._backend.read(), time.monotonic()
-        self._installed = {tag: tunnel for tag, tunnel in self._installed.items() if tag in self.state.tunnels}
-        sas = {tag: found.outbound for tag, found in self.state.tunnels.items() if found.outbound}
-        known, self._known, self.read_at = self._outbound, True, now
-        self._outbound = {
-            tag: known[tag] if tag in known and known[tag][0] == sa.spi else (sa.spi, now - sa.age)
+        self.state, self.read_at = await self._backend.read(), time.monotonic()
+        self._held = {tag: found.route for tag, found in self.state.tunnels.items()}
+        sas, known = {tag: found.outbound for tag, found in self.state.tunnels.items() if found.outbound}, self.keyed
+        self.keyed = {
+            tag: known[tag] if tag in known and known[tag].spi == sa.spi else Keyed(sa.spi, self.read_at - sa.age)
             for tag, sa in sas.items()
         }
+        self.surprises += self.keyed != known
 
     async def _carry_out(self, peer: str, actions: list[Action]) -> None:
-        failed: dict[str, str] = {}
+        by_slice: dict[str | None, list[Action]] = defaultdict(list)
         for action in actions:
-            if action.slice not in failed:
-                try:
-                    await self._perform(peer, action)
-                except BackendError as error:
-                    failed[action.slice or ""] = str(error)
+            by_slice[action.slice].append(action)
+        outbox, failed = list[bytes](), dict[str, str]()
+
+        async def in_order(slice_id: str | None) -> None:
+            try:
+                for action in by_slice[slice_id]:
+                    await self._perform(peer, action, outbox)
+            except BackendError as error:
+                failed[slice_id or ""] = str(error)
+
+        await _in_batches(list(by_slice), in_order)
         if failed:
-            await self._recover(peer, failed)
+            await self._recover(peer, failed, outbox)
+        if channel := self._channels.get(peer):
+            channel.send(*outbox)
         self._alarm()
 
-    async def _recover(self, peer: str, failed: Mapping[str, str]) -> None:
+    async def _recover(self, peer: str, failed: Mapping[str, str], outbox: list[bytes]) -> None:
         try:
             await self._read()
         except BackendError:
@@ -192,15 +237,15 @@ class Tunnels:
         for slice_id, reason in failed.items():
             if wanted := self.active.get(TunnelId(slice_id, peer)):
                 log.warning("%s", reason, extra=_about(TunnelId(slice_id, peer), wanted))
+                self._news.add(slice_id)
                 held = _holding(self.state.tunnels.get(wanted.tunnel.tag))
                 for action in self._keying(peer).handle_failure(slice_id, held, reason, time.monotonic()):
-                    await self._perform(peer, action)
+                    await self._perform(peer, action, outbox)
         self._changed()
 
-    async def _perform(self, peer: str, action: Action) -> None:
+    async def _perform(self, peer: str, action: Action, outbox: list[bytes]) -> None:
         if isinstance(action, Send):
-            if channel := self._channels.get(peer):
-                channel.send(messages.encode(action.message))
+            outbox.append(codec.encode(action.message))
             return
         tunnel_id = TunnelId(action.slice, peer)
         wanted, history = self.active[tunnel_id], self.history[tunnel_id]
@@ -212,12 +257,19 @@ class Tunnels:
                 await self._backend.remove_inbound(tag, action.spi)
             case SetOutbound():
                 await self._backend.set_outbound(tag, action.spi, action.key, action.epoch)
-                self._outbound[tag], history.epoch = (action.spi, time.monotonic()), action.epoch
+                self.keyed[tag], history.epoch = Keyed(action.spi, time.monotonic()), action.epoch
+                self._news.add(action.slice)
                 self._changed()
             case Completed():
                 history.rekeys, history.exchange_seconds = history.rekeys + 1, action.seconds
+                self._news.add(action.slice)
                 log.info("new keys", extra=_about(tunnel_id, wanted) | {"epoch": history.epoch})
                 self._changed()
+
+
+async def _in_batches(items: Sequence[Item], job: Callable[[Item], Coroutine[Any, Any, object]]) -> None:
+    for start in range(0, len(items), BATCH):
+        await side_by_side([job(item) for item in items[start : start + BATCH]])
 
 
 def _about(tunnel_id: TunnelId, wanted: WantedTunnel) -> dict[str, object]:

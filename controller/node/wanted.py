@@ -1,16 +1,18 @@
 """From intent to the tunnels and the pipeline's layout that a node should have. Pure."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from ipaddress import ip_network
+from ipaddress import ip_interface, ip_network
 from typing import NamedTuple
 
+from pqslice.common.derived import Derived
 from pqslice.controller.node.disk import Memory
-from pqslice.controller.protocol import Intent, SliceIntent
-from pqslice.controller.topology.model import Endpoint
+from pqslice.controller.protocol import Intent, Peer, SliceIntent
+from pqslice.controller.topology.model import Endpoint, Node
 from pqslice.dpu import shaping
 from pqslice.dpu.backend import TAGS, Route, Tunnel, mark_of
 from pqslice.dpu.engine_client import TRUNK, TRUNK_MTU
+from pqslice.dpu.links import Interface
 from pqslice.ovs import layout
 from pqslice.ovs.bridge import Port
 from pqslice.pqc.exchange import Policy
@@ -19,8 +21,6 @@ from pqslice.pqc.messages import Terms
 VXLAN = "pqs-vxlan"
 SLICE_NUMBERS = range(1, 0x8000)  # each is a slice's meter and its queue
 HIGHEST_VNI = (1 << 24) - 1
-# A flow's timeout may be shorter than `expire`, so a living controller renews it this often.
-RENEW_SECONDS = 3600
 
 
 class TunnelId(NamedTuple):
@@ -36,46 +36,84 @@ class WantedTunnel:
     slice_name: str
 
 
-@dataclass(frozen=True)
-class Keyed:
+class Keyed(NamedTuple):
     """A tunnel's outbound SA, as far as the flows care."""
 
     spi: int
-    age: float
+    since: float  # on the monotonic clock
 
 
-def _routes(intent: Intent) -> Iterator[tuple[str, TunnelId, SliceIntent, Route]]:
-    for slice_id, part in intent.slices.items():
-        for peer, remote in part.tunnels.items():
-            route = Route(part.address, remote.address, intent.peers[peer].encapsulation)
-            # All that SAs are bound to. If any of it changes, this is another tunnel with another tag.
-            name = f"{slice_id} {peer} {intent.peers[peer].fingerprint[:16]} {part.vni} "
-            yield name + " ".join(map(str, vars(route).values())), TunnelId(slice_id, peer), part, route
+class Planner:
+    """Works out again only the slices that have changed."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._routes = Derived[str, SliceIntent, dict[str, tuple[TunnelId, Route]]]()
+        self._tunnels = Derived[str, SliceIntent, dict[TunnelId, WantedTunnel]]()
+        self._addresses = Derived[str, SliceIntent, frozenset[Interface]]()
+        self._all: dict[TunnelId, WantedTunnel] = {}
+        self._all_addresses = frozenset[Interface]()
+
+    def remember(self, intent: Intent, memory: Memory) -> Memory:
+        """Gives new tunnels their tags. The same object comes back if nothing is new."""
+        self._routes.update(intent.slices, lambda key, part: _routes(key, part, intent.peers), intent.peers)
+        tags = memory.tags.assign({name: None for routes in self._routes.values.values() for name in routes}, TAGS)
+        slices = memory.slices.assign(intent.slices, SLICE_NUMBERS)
+        is_same = tags is memory.tags and slices is memory.slices
+        return memory if is_same else memory.model_copy(update={"tags": tags, "slices": slices})
+
+    def tunnels(self, intent: Intent, memory: Memory, queued: bool) -> Mapping[TunnelId, WantedTunnel]:
+        """After `remember`."""
+
+        def of_slice(slice_id: str, part: SliceIntent) -> dict[TunnelId, WantedTunnel]:
+            priority = shaping.priority_of(memory.slices.given[slice_id]) if queued else 0
+            return {
+                tunnel_id: _wanted(
+                    part,
+                    Tunnel(memory.tags.given[name], part.vni, route, part.mtu, part.dscp, priority),
+                    self._name < tunnel_id.peer,
+                )
+                for name, (tunnel_id, route) in self._routes.values[slice_id].items()
+            }
+
+        if self._tunnels.update(intent.slices, of_slice, (intent.peers, queued)):
+            self._all = {key: each for tunnels in self._tunnels.values.values() for key, each in tunnels.items()}
+        return self._all
+
+    def addresses(self, intent: Intent, node: Node) -> frozenset[Interface]:
+        """Those of the pool that the node must hold."""
+
+        def of_slice(_: str, part: SliceIntent) -> frozenset[Interface]:
+            return frozenset([ip_interface(part.address)] if part.tunnels and part.address != node.address else [])
+
+        if self._addresses.update(intent.slices, of_slice):  # a union does not hash them again, which is slow
+            self._all_addresses = frozenset[Interface]().union(*self._addresses.values.values())
+        return self._all_addresses
 
 
-def remember(intent: Intent, memory: Memory) -> Memory:
-    tags = memory.tags.assign(dict.fromkeys(name for name, *_ in _routes(intent)), TAGS)
-    return memory.model_copy(update={"tags": tags, "slices": memory.slices.assign(intent.slices, SLICE_NUMBERS)})
+def _routes(slice_id: str, part: SliceIntent, peers: Mapping[str, Peer]) -> dict[str, tuple[TunnelId, Route]]:
+    """By a name that has all that SAs are bound to. If any of it changes, this is another tunnel with another tag."""
+    routes = {}
+    for peer, remote in part.tunnels.items():
+        route = Route(part.address, remote.address, peers[peer].encapsulation)
+        name = " ".join(map(str, [slice_id, peer, peers[peer].fingerprint[:16], part.vni, *vars(route).values()]))
+        routes[name] = TunnelId(slice_id, peer), route
+    return routes
 
 
-def tunnels(name: str, intent: Intent, memory: Memory, queued: bool) -> dict[TunnelId, WantedTunnel]:
-    wanted = {}
-    for tunnel_name, tunnel_id, part, route in _routes(intent):
-        first, second = (route.local, route.remote) if name < tunnel_id.peer else (route.remote, route.local)
-        security = part.security
-        terms = Terms(
-            kem=security.kem,
-            ecdh=security.ecdh,
-            vni=part.vni,
-            initiator_address=str(first),
-            responder_address=str(second),
-            encapsulation=route.encapsulation,
-        )
-        priority = shaping.priority_of(memory.slices.given[tunnel_id.slice]) if queued else 0
-        tunnel = Tunnel(memory.tags.given[tunnel_name], part.vni, route, part.mtu, part.dscp, priority)
-        policy = Policy(terms, security.rekey, security.rekey_bytes, part.rekey_demand)
-        wanted[tunnel_id] = WantedTunnel(tunnel, policy, security.expire, part.name)
-    return wanted
+def _wanted(part: SliceIntent, tunnel: Tunnel, is_initiator: bool) -> WantedTunnel:
+    route, security = tunnel.route, part.security
+    first, second = (route.local, route.remote) if is_initiator else (route.remote, route.local)
+    terms = Terms(
+        kem=security.kem,
+        ecdh=security.ecdh,
+        vni=part.vni,
+        initiator_address=str(first),
+        responder_address=str(second),
+        encapsulation=route.encapsulation,
+    )
+    policy = Policy(terms, security.rekey, security.rekey_bytes, part.rekey_demand)
+    return WantedTunnel(tunnel, policy, security.expire, part.name)
 
 
 def carrier_ports(intent: Intent, memory: Memory) -> dict[str, Port]:
@@ -122,9 +160,7 @@ def tunnel_layout(wanted: WantedTunnel, keyed: Keyed, memory: Memory, ports: Map
             mark=None if memory.node and memory.node.tunnel_pool else mark_of(tunnel.tag),
             queue=tunnel.priority - shaping.priority_of(0) if tunnel.priority else None,
         )
-    left = wanted.expire - keyed.age
-    renewal = f"{keyed.spi} {wanted.expire} {keyed.age // RENEW_SECONDS}"
-    return layout.Tunnel(tunnel.tag, carrier, renewal, may_send=left > 0, seconds_left=round(left))
+    return layout.Tunnel(tunnel.tag, carrier, f"{keyed.spi} {wanted.expire}", keyed.since + wanted.expire)
 
 
 def slice_layout(

@@ -1,14 +1,16 @@
 """Turns an edited draft into a whole, admitted revision: VFs, VNIs and tunnel addresses. Pure."""
 
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from pqslice.common.derived import changed_keys
 from pqslice.common.errors import Clash, Problem
-from pqslice.controller.server.state import Hold, SliceRecord, State
+from pqslice.controller.server.state import REVOKED, Hold, SliceRecord, State
 from pqslice.controller.server.view import View
 from pqslice.controller.topology.admission import admit
-from pqslice.controller.topology.checks import check, usable_addresses
+from pqslice.controller.topology.checks import check, check_slices, over_limits
+from pqslice.controller.topology.claims import Claims, usable_addresses
 from pqslice.controller.topology.model import AUTO
 from pqslice.controller.topology.reader import refusal
 from pqslice.dpu.backend import Address
@@ -20,21 +22,37 @@ MOST_VFS = 1024
 
 def settle(before: View, draft: State, applied: Mapping[str, int], granted_only: bool = False) -> None:
     """Raises if the fabric cannot take the draft. `applied` is each node's revision, where known."""
-    old, revision = before.state, before.state.revision + 1
-    edited = [name for name, record in draft.slices.items() if record is not old.slices.get(name)]
+    revision, changed = before.state.revision + 1, changed_keys(before.state.slices, draft.slices)
+    edited = [name for name in changed if name in draft.slices]
     for name in edited:  # last in order, so that a clash is blamed on the newcomer
         draft.slices[name] = draft.slices.pop(name)
     _refuse(_take_vfs(draft, edited, granted_only))
-    view = View(draft)
-    _refuse(check(view.topology))
-    _refuse([*admit(view.topology, dict.fromkeys(edited, view.uplink_mtus)), *_room_in_cards(before, view)])
-    _hold_what_is_freed(before, view, applied, revision)
+    view = View(draft, before)
+    concerned = changed if view.has_the_ground_of(before) else [*before.state.slices | draft.slices]
+    _check(before, view, concerned, edited)
+    _hold_what_is_freed(before, view, concerned, applied, revision)
+    _hold_revoked_keys(before, draft, revision)
     _give_vnis(draft, edited)
-    _refuse(_give_addresses(view))
-    for name, record in draft.slices.items():
-        if record is not old.slices.get(name) or view.topology.slices[name] != before.topology.slices[name]:
-            draft.slices[name] = record.model_copy(update={"revision": revision})
+    _refuse(_give_addresses(view, [name for name in concerned if name in draft.slices]))
+    for name in (name for name in concerned if name in draft.slices):
+        is_same = draft.slices[name] is before.state.slices.get(name)
+        if not is_same or view.topology.slices[name] != before.topology.slices[name]:
+            _update(draft, name, revision=revision)
     draft.update_head(revision=revision)
+
+
+def _check(before: View, view: View, concerned: list[str], edited: list[str]) -> None:
+    """Only the concerned slices are looked at. The others passed before, and count by their claims."""
+    whole = view.topology
+    if view.has_the_ground_of(before):
+        part = whole.model_copy(update={"slices": {name: whole.slices[name] for name in edited}})
+        claims = before.claims_without(concerned)
+        _refuse([*over_limits(len(whole.nodes), len(whole.slices)), *check_slices(part, set(whole.nodes), claims)])
+    else:
+        part, claims = whole, Claims()
+        _refuse(check(whole, claims=claims))
+    refusals = admit(part, dict.fromkeys(edited, view.uplink_mtus), (view.underlay, claims.booked))
+    _refuse([*refusals, *_room_in_cards(before, view, claims.tunnels)])
 
 
 def _refuse(problems: Iterable[Problem]) -> None:
@@ -74,17 +92,12 @@ def _take_vfs(draft: State, edited: list[str], granted_only: bool) -> Iterator[P
         _update(draft, name, ports=ports)
 
 
-def _room_in_cards(before: View, view: View) -> Iterator[Problem]:
-    limits = {name: facts.max_tunnels for name, facts in view.facts.items() if facts.max_tunnels}
-
-    def tunnels(of: View) -> Counter[str]:
-        return Counter(node for entry in of.topology.slices.values() for pair in entry.tunnels() for node in pair)
-
-    now, earlier = (tunnels(view), tunnels(before)) if limits else (Counter(), Counter())
-    for node, limit in limits.items():
-        if now[node] > max(limit, earlier[node]):
-            full = f"{node} would have {now[node]:,} tunnels, and its card holds {limit:,} with room to rekey"
-            yield Clash(("slices", view.slices_on[node][-1]), f"{full}; use fewer", discreet=f"{node} is full")
+def _room_in_cards(before: View, view: View, tunnels: Mapping[str, int]) -> Iterator[Problem]:
+    for node, facts in view.facts.items():
+        limit, count = facts.max_tunnels, tunnels.get(node, 0)
+        if limit and count > limit and count > before.claims_without(()).tunnels[node]:
+            full = f"{node} would have {count:,} tunnels, and its card holds {limit:,} with room to rekey"
+            yield Clash(("slices", [*view.slices_on[node]][-1]), f"{full}; use fewer", discreet=f"{node} is full")
 
 
 def _addresses_to_keep(view: View, name: str) -> dict[str, Address]:
@@ -93,12 +106,12 @@ def _addresses_to_keep(view: View, name: str) -> dict[str, Address]:
     return {node: each for node, each in given.items() if node in members and each in (nodes[node].tunnel_pool or ())}
 
 
-def _hold_what_is_freed(before: View, view: View, applied: Mapping[str, int], revision: int) -> None:
+def _hold_what_is_freed(before: View, view: View, names: list[str], applied: Mapping[str, int], revision: int) -> None:
     draft = view.state
     for key, hold in list(draft.holds.items()):
         if all(node not in draft.members or applied.get(node, 0) >= hold.revision for node in hold.nodes):
             del draft.holds[key]
-    for name, record in before.state.slices.items():
+    for name, record in ((name, before.state.slices[name]) for name in names if name in before.state.slices):
         stays = name in draft.slices and draft.slices[name].id == record.id
         kept = _addresses_to_keep(view, name) if stays else {}
         freed = [f"address {each}" for node, each in record.addresses.items() if node not in kept]
@@ -107,6 +120,16 @@ def _hold_what_is_freed(before: View, view: View, applied: Mapping[str, int], re
                 draft.holds[key] = Hold(nodes=concerned, revision=revision)
         if stays and freed:
             _update(draft, name, addresses=kept)
+
+
+def _hold_revoked_keys(before: View, draft: State, revision: int) -> None:
+    """So that status can say who still trusts one."""
+    for name in changed_keys(before.state.members, draft.members):
+        old, new = before.state.members.get(name), draft.members.get(name)
+        if old and not (new and new.fingerprint == old.fingerprint):
+            earlier = draft.holds.get(key := f"{REVOKED}{name}")
+            if peers := {*before.intent(name).peers, *(earlier.nodes if earlier else ())}:
+                draft.holds[key] = Hold(nodes=sorted(peers), revision=revision)
 
 
 def _give_vnis(draft: State, edited: list[str]) -> None:
@@ -119,17 +142,20 @@ def _give_vnis(draft: State, edited: list[str]) -> None:
             draft.update_head(last_vni=vni)
 
 
-def _give_addresses(view: View) -> Iterator[Problem]:
-    draft = view.state
-    for node, names in view.slices_on.items():
-        if not (pool := view.topology.nodes[node].tunnel_pool):
+def _give_addresses(view: View, concerned: list[str]) -> Iterator[Problem]:
+    draft, wanting = view.state, defaultdict[str, list[str]](list)
+    for name in concerned:
+        members = view.topology.slices[name].members
+        for node in members if len(members) > 1 else ():
+            wanting[node] += [name] * (node not in draft.slices[name].addresses)
+    for node, names in wanting.items():
+        if not (pool := view.topology.nodes[node].tunnel_pool) or not names:
             continue
-        taken = {draft.slices[name].addresses.get(node) for name in names}
-        every = (pool[offset] for offset in usable_addresses(pool.num_addresses))
-        free = (each for each in every if each not in taken and f"address {each}" not in draft.holds)
+        first = int(pool.network_address)
+        taken = {int(each) - first for name in view.slices_on[node] if (each := draft.slices[name].addresses.get(node))}
+        unused = (pool[offset] for offset in usable_addresses(pool.num_addresses) if offset not in taken)
+        free = (each for each in unused if f"address {each}" not in draft.holds)
         for name in names:
-            if node in draft.slices[name].addresses or len(view.topology.slices[name].members) < 2:
-                continue
             if address := next(free, None):
                 _update(draft, name, addresses=draft.slices[name].addresses | {node: address})
             else:

@@ -1,106 +1,116 @@
-"""A server's own files: its keys, its store, and the `ovsdb-server` that serves it."""
+"""A server's own files: its keys and its store."""
 
-import asyncio
-import contextlib
-import ctypes
 import secrets
 import shutil
-import signal
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from pathlib import Path
+from typing import IO
 
-from pqslice.common.errors import BadInput, Fatal, PqsliceError
-from pqslice.common.files import private_directory, sole_owner, sync_directory, write_private
-from pqslice.common.tasks import run_tool
-from pqslice.controller.server import store, tokens
-from pqslice.controller.server.state import FORMAT, ONLY, Meta, State
+from cryptography import x509
+
+from pqslice.common import formats
+from pqslice.common.errors import BadInput, PqsliceError
+from pqslice.common.files import sole_owner, write_private
+from pqslice.common.secret import Secret
+from pqslice.controller.server import state as records
+from pqslice.controller.server import tokens
+from pqslice.controller.server.cluster import NO_OVS, Cluster
+from pqslice.controller.server.state import ONLY, Meta, State
 from pqslice.pqc import certificates
 from pqslice.pqc.certificates import Authority, Subject
 from pqslice.pqc.identity import Identity
 
 SERVER_NAME = "server"
 RENEW_WITHIN = timedelta(days=120)
-NO_OVS = "is not installed; install Open vSwitch (apt install openvswitch-switch)"
-_PR_SET_PDEATHSIG = 1
+
+
+def is_due(chain: Sequence[x509.Certificate], root: x509.Certificate) -> bool:
+    """Whether its end is near, or it is not under this root."""
+    return chain[-1] != root or chain[0].not_valid_after_utc - datetime.now(UTC) < RENEW_WITHIN
 
 
 class Deployment:
     def __init__(self, directory: Path) -> None:
-        self.directory = directory
-        self.database = directory / "store.db"
+        self.directory, self.cluster = directory, Cluster(directory)
         self.root_file = directory / "root.pem"
         self.admin_token_file = directory / "admin.token"
         self._issuer_file, self._identity_file = directory / "issuer.pem", directory / "identity.pem"
+        self._next_issuer_file = directory / "next-issuer.pem"
         self._advertised_file = directory / "advertised"
 
-    async def create(self, advertise: str) -> bool:
-        """Returns whether anything changed. The store comes last, so a run that was cut short starts over."""
+    @property
+    def exists(self) -> bool:
+        return self.cluster.database.exists()
+
+    def require(self) -> None:
+        if not self.exists:
+            raise PqsliceError(f"there is no deployment in {self.directory}; run `pqslice init --advertise ADDRESS`")
+
+    def lock(self) -> IO[bytes]:
         if not shutil.which("ovsdb-tool"):
             raise PqsliceError(f"ovsdb-tool {NO_OVS}")
-        with sole_owner(self.directory / "init.lock", "pqslice init"):
-            if self.database.exists():
-                if self.advertised != advertise:
-                    raise BadInput(f"{self.directory} holds a deployment at {self.advertised}; nothing was changed")
-                return False
+        return sole_owner(self.directory / "serve.lock", "a server")
+
+    async def create(self, advertise: str) -> bool:
+        """Returns whether anything changed."""
+        if self.exists:
+            if self.advertised != advertise:
+                raise BadInput(f"{self.directory} holds a deployment at {self.advertised}; nothing was changed")
+            return False
+        with self.lock():
             if self._advertised_file.exists():
-                raise PqsliceError(f"{self.directory} has keys but no store; restore store.db, or remove the directory")
+                cure = "run `pqslice restore`, or remove the directory"
+                raise PqsliceError(f"{self.directory} has keys but no store; {cure}")
             name = secrets.token_hex(8)
             root = Authority.new_root(name)
-            issuer = root.new_intermediate(name, SERVER_NAME)
             Identity.save(self.root_file, root.key, [root.certificate])
-            Identity.save(self._issuer_file, issuer.key, [issuer.certificate, root.certificate])
-            self._certify_self(name)
-            state = State(meta={ONLY: Meta(format=FORMAT, deployment=name, servers=[advertise])})
-            write_private(self.admin_token_file, tokens.issue(state, "admin", "admin", None).reveal() + b"\n")
-            draft = self.directory / "store.new"
-            draft.unlink(missing_ok=True)
-            await run_tool("ovsdb-tool", "create", str(draft), str(store.SCHEMA))
-            await run_tool("ovsdb-tool", "transact", str(draft), store.first_transaction(state))
-            write_private(self._advertised_file, advertise.encode())
-            write_private(self.database, draft.read_bytes())
-            for left_over in (draft, self.directory / ".store.new.~lock~"):
-                left_over.unlink(missing_ok=True)
-            sync_directory(self.directory)
+            head = Meta(format=formats.latest(records.MIGRATIONS), deployment=name, servers=[advertise])
+            await self.found(advertise, root, State(meta={ONLY: head}))
         return True
 
-    @property
+    async def found(self, advertise: str, root: Authority, state: State) -> None:
+        """A store that stands alone and holds `state`, with a new token for whoever is root here."""
+        state.tokens = {key: each for key, each in state.tokens.items() if (each.name, each.role) != ("admin", "admin")}
+        write_private(self.admin_token_file, tokens.issue(state, "admin", "admin", None).reveal() + b"\n")
+        self.settle_in(advertise, root.new_intermediate(state.head.deployment, SERVER_NAME), root.certificate)
+        await self.cluster.create(state)
+
+    def settle_in(self, advertise: str, issuer: Authority, root: x509.Certificate) -> None:
+        self._certify_self(Identity.save(self._issuer_file, issuer.key, [issuer.certificate, root]))
+        write_private(self._advertised_file, advertise.encode())
+
+    @cached_property
     def advertised(self) -> str:
         return self._advertised_file.read_text()
 
     def issuer(self) -> Identity:
+        self.require()
         return Identity.load(self._issuer_file)
 
     def identity(self) -> Identity:
-        """Renewed if its end is near."""
-        if not self.database.exists():
-            raise PqsliceError(f"there is no deployment in {self.directory}; run `pqslice init --advertise ADDRESS`")
-        identity = Identity.load(self._identity_file)
-        if identity.expires - datetime.now(UTC) < RENEW_WITHIN:
-            return self._certify_self(identity.subject.deployment)
-        return identity
+        """Renewed if that is due, or if a clock that has since been set right dated it."""
+        issuer, identity = self.issuer(), Identity.load(self._identity_file)
+        is_early = identity.chain[0].not_valid_before_utc > datetime.now(UTC)
+        return self._certify_self(issuer) if is_early or is_due(identity.chain, issuer.root) else identity
 
-    def _certify_self(self, name: str) -> Identity:
-        issuer, key = self.issuer(), certificates.new_key()
-        leaf = issuer.as_authority().issue(Subject(name, "server", SERVER_NAME), key.public_key())
-        return Identity.save(self._identity_file, key, [leaf, *issuer.chain])
+    def request_next_issuer(self) -> str:
+        write_private(self._next_issuer_file, certificates.key_to_pem(key := certificates.new_key()).reveal())
+        return certificates.request_for(key)
 
-    async def serve_store(self, socket: Path) -> None:
-        """Runs `ovsdb-server` until it ends. It ends with us, even if we are killed."""
-        private_directory(socket.parent)
-        prctl = ctypes.CDLL(None).prctl
-        try:
-            process = await asyncio.create_subprocess_exec(
-                *("ovsdb-server", str(self.database), f"--remote=punix:{socket}", "--no-chdir"),
-                *(f"--unixctl={socket.with_suffix('.ctl')}", "-vconsole:warn", "-vfatal_signal:off", "-vsyslog:off"),
-                stdin=asyncio.subprocess.DEVNULL,
-                process_group=0,
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
-            )
-        except FileNotFoundError:
-            raise Fatal(f"ovsdb-server {NO_OVS}") from None
-        try:
-            raise PqsliceError(f"ovsdb-server ended with status {await process.wait()}")
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                process.terminate()
-            await process.wait()
+    def adopt_issuer(self, present: Identity, certificate: str, root: str) -> Identity:
+        chain = certificates.from_pem((certificate + root).encode())
+        if present.root == chain[-1]:
+            return present
+        issuer = Identity.save(
+            self._issuer_file, certificates.key_from_pem(Secret(self._next_issuer_file.read_bytes())), chain
+        )
+        self._next_issuer_file.unlink()
+        return issuer
+
+    def _certify_self(self, issuer: Identity) -> Identity:
+        key, subject = certificates.new_key(), Subject(certificates.deployment_of(issuer.root), "server", SERVER_NAME)
+        return Identity.save(
+            self._identity_file, key, [issuer.as_authority().issue(subject, key.public_key()), *issuer.chain]
+        )

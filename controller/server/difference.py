@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from pqslice.common.derived import changed_keys
 from pqslice.controller.protocol import Record
 from pqslice.controller.server.state import State
 from pqslice.controller.topology.model import Fabric, Json
@@ -28,11 +29,10 @@ def between(before: State, after: State) -> list[Change]:
         for key in Fabric.model_fields:
             versions = [{key: each.spec.canonical()[key], "managed_by": each.owners.get(key)} for each in (old, new)]
             changes += _change("fabric", key, *versions)
-    for name in sorted(before.nodes.keys() | after.nodes.keys()):
+    for name in sorted(changed_keys(before.nodes, after.nodes)):
         changes += _change("node", name, _node(before, name), _node(after, name))
-    for name in sorted(before.slices.keys() | after.slices.keys()):
-        if before.slices.get(name) is not after.slices.get(name):
-            changes += _change("slice", name, _slice(before, name), _slice(after, name))
+    for name in sorted(changed_keys(before.slices, after.slices)):
+        changes += _change("slice", name, _slice(before, name), _slice(after, name))
     return changes
 
 

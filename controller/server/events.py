@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from pqslice.common.derived import changed_keys
 from pqslice.common.tasks import Changes
 from pqslice.controller.protocol import Record
 from pqslice.controller.server.state import State
-from pqslice.controller.server.status import Status
+from pqslice.controller.server.status import Status, TunnelStatus
 
 KEPT = 10_000
 
@@ -66,9 +67,15 @@ class Journal:
         return [self._events[index] for index in range(position - self.last, 0)]
 
 
+def _not_among(these: list[TunnelStatus], others: list[TunnelStatus]) -> list[TunnelStatus]:
+    """One that was not judged again is the same object."""
+    known = set(map(id, others))
+    return [each for each in these if id(each) not in known]
+
+
 def _differences(before: Snapshot, after: Snapshot) -> Iterator[Event]:
     old, new = before.state.slices, after.state.slices
-    for name in sorted(old.keys() | new.keys()):
+    for name in sorted(changed_keys(old, new)):
         is_same_slice = name in old and name in new and old[name].id == new[name].id
         if is_same_slice and old[name].revision != new[name].revision:
             yield Event(type="slice.updated", slice=name)
@@ -83,8 +90,8 @@ def _differences(before: Snapshot, after: Snapshot) -> Iterator[Event]:
         if nodes.pop(node.name, None) != node.state:
             yield Event(type="node.state", nodes=[node.name], state=node.state, message=node.reason)
     yield from (Event(type="node.removed", nodes=[name]) for name in nodes)
-    tunnels = {(each.slice, *each.nodes): each for each in before.status.tunnels}
-    for tunnel in after.status.tunnels:
+    tunnels = {(each.slice, *each.nodes): each for each in _not_among(before.status.tunnels, after.status.tunnels)}
+    for tunnel in _not_among(after.status.tunnels, before.status.tunnels):
         was = tunnels.get((tunnel.slice, *tunnel.nodes))
         if was and 0 < was.epoch < tunnel.epoch:
             yield Event(type="tunnel.rekeyed", slice=tunnel.slice, nodes=tunnel.nodes, epoch=tunnel.epoch)

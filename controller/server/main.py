@@ -1,6 +1,5 @@
 """`pqslice serve`."""
 
-import asyncio
 import contextlib
 import ipaddress
 import logging
@@ -13,11 +12,13 @@ import uvicorn
 from fastapi import FastAPI
 
 from pqslice.common.errors import BadInput, PqsliceError, cause
-from pqslice.common.files import sole_owner
 from pqslice.common.listener import listen
 from pqslice.common.tasks import first_to_end, keep_trying
+from pqslice.controller.server import cluster
+from pqslice.controller.server.api import operations
 from pqslice.controller.server.api.app import make_app
 from pqslice.controller.server.deployment import Deployment
+from pqslice.controller.server.duties import Duties
 from pqslice.controller.server.nodes import Nodes
 from pqslice.controller.server.service import Service
 from pqslice.controller.settings import API_PORT, NODE_PORT, Settings, host_and_port, join_address
@@ -38,32 +39,38 @@ async def serve(settings: Settings) -> None:
     nodes = Nodes(service, deployment)
     store_socket = settings.run_dir / "store.sock"
     app, local_socket = make_app(service, nodes), settings.run_dir / "api.sock"
+    app.state.deployment, app.state.store_socket = deployment, store_socket
+    app.include_router(operations.router, prefix="/api/v1")
     if bool(settings.tls_cert) != bool(settings.tls_key):
         raise BadInput("--tls-cert and --tls-key go together")
     config = _http_config(app, settings.tls_cert, settings.tls_key)
 
     async def follow_store() -> None:
-        while not store_socket.exists():
-            await asyncio.sleep(0.02)
+        await cluster.until_listening(store_socket)
         await service.store.follow(store_socket)
 
     async def serve_callers(api: socket.socket) -> None:
-        if not await service.stored.until(lambda: service.store.ready, STORE_START_TIMEOUT):
-            raise PqsliceError(f"ovsdb-server cannot serve {deployment.database}; its own message is above")
+        if not await service.stored.until(lambda: service.store.loaded, STORE_START_TIMEOUT):
+            cure = "; can it reach the cluster's other members?" * deployment.cluster.is_clustered
+            raise PqsliceError(f"ovsdb-server cannot serve {deployment.cluster.database}; its message is above{cure}")
+        nodes.refresh_credentials()
         port = host_and_port(deployment.advertised, NODE_PORT)[1]
         log.info("API on %s, nodes on port %d", join_address(*api.getsockname()[:2]), port)
         local = socket.socket(socket.AF_UNIX)
         local.bind(str(local_socket))
         http = first_to_end(_Http(config).serve([api]), _Http(_http_config(app)).serve([local]))
         await first_to_end(
-            listen(None, port, nodes.answer, "nodes"), http, service.keep_assessing(), nodes.keep_certificate_fresh()
+            listen(None, port, nodes.answer, "nodes"),
+            http,
+            service.keep_assessing(),
+            Duties(service, nodes, deployment).run(),
         )
 
-    with sole_owner(settings.server_dir / "serve.lock", "a server"), _api_socket(settings) as api:
+    with deployment.lock(), _api_socket(settings) as api:
         for left_over in (store_socket, local_socket):
             left_over.unlink(missing_ok=True)
         await first_to_end(
-            keep_trying("store", lambda: deployment.serve_store(store_socket)),
+            keep_trying("store", lambda: deployment.cluster.serve(store_socket)),
             keep_trying("store", follow_store),
             serve_callers(api),
         )

@@ -4,54 +4,71 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import time
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
 from typing import NoReturn
 
+from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.mldsa import MLDSA87PublicKey
 
-from pqslice.common.errors import BadInput, PqsliceError, Unavailable, cause
+from pqslice.common.errors import BadInput, PqsliceError, Unavailable, cause, printable
 from pqslice.common.secret import Secret
-from pqslice.common.tasks import EXPECTED, first_to_end
+from pqslice.common.tasks import EXPECTED, Allowance, first_to_end
 from pqslice.controller import protocol
-from pqslice.controller.protocol import Certified, Facts, Intent, Join, Ping, Refused, Report, TraceReply, TraceRequest
-from pqslice.controller.server import tokens
-from pqslice.controller.server.deployment import RENEW_WITHIN, Deployment
+from pqslice.controller.protocol import Certified, Intent, Join, Ping, Refused, Report, TraceReply, TraceRequest
+from pqslice.controller.server import rotation, tokens
+from pqslice.controller.server.deployment import Deployment, is_due
 from pqslice.controller.server.health import Presence
 from pqslice.controller.server.service import Service
 from pqslice.controller.server.state import Member, State
 from pqslice.controller.server.tokens import Caller
 from pqslice.pqc import certificates
 from pqslice.pqc.certificates import Subject
-from pqslice.pqc.tls import Channel, ChannelError, Endpoint, Peer
+from pqslice.pqc.tls import Channel, ChannelError, Endpoint, Peer, Untimely
 
 log = logging.getLogger(__name__)
 
 TRACE_TIMEOUT = 10
+READING_SHARE, READING_BURST = 0.2, 1.0  # of our time, and in seconds, for one node's messages
 
 
 class Nodes:
     def __init__(self, service: Service, deployment: Deployment) -> None:
         self._service, self._deployment = service, deployment
         self._identity, self._issuer = deployment.identity(), deployment.issuer()
-        self._endpoint = Endpoint(self._identity.root, self._identity)
+        self._endpoint = Endpoint([self._identity.root], self._identity)
         self._channels: dict[str, Channel] = {}
         self._trace_ids = itertools.count()
         self._traces: dict[tuple[str, int], asyncio.Future[TraceReply]] = {}
 
     @property
-    def root_fingerprint(self) -> str:
-        return certificates.fingerprint(certificates.public_key(self._issuer.root))
+    def root(self) -> x509.Certificate:
+        return self._issuer.root
 
-    async def keep_certificate_fresh(self) -> NoReturn:
-        while True:
-            await asyncio.sleep(timedelta(days=1).total_seconds())
-            self._endpoint.use(self._deployment.identity())
+    @property
+    def root_fingerprint(self) -> str:
+        return certificates.fingerprint_of(self.root)
+
+    def refresh_credentials(self) -> None:
+        """Follows a change of CA, and renews our own certificate."""
+        under_way = self._service.state.head.rotation
+        own = self._service.state.servers.get(self._deployment.advertised)
+        if under_way and under_way.phase == "issuing" and own and own.certificate:
+            self._issuer = self._deployment.adopt_issuer(self._issuer, own.certificate, under_way.new_root)
+        roots = [rotation.read(each) for each in under_way.roots] if under_way else [self.root]
+        if roots != self._endpoint.roots or is_due(self._identity.chain, self.root):
+            self._identity = self._deployment.identity()
+            self._endpoint.use(roots, self._identity)
 
     async def answer(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, known: Callable[[], None]
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, known: Callable[[], object]
     ) -> None:
-        channel = await self._endpoint.accept(reader, writer, "node", or_anonymous=True)
+        try:
+            channel = await self._endpoint.accept(reader, writer, "node", or_anonymous=True)
+        except Untimely as error:
+            if self._is_member(error.peer) and error.peer.subject.name not in self._channels:
+                self._note_absence(error.peer, str(error), "clock")
+            raise
         if channel.peer is None:
             await self._join(channel)
         elif self._is_member(channel.peer):
@@ -103,65 +120,85 @@ class Nodes:
     def _dismiss(self, channel: Channel, peer: Peer) -> NoReturn:
         """An empty intent makes an honest node drop its keys. Its peers have dropped it either way."""
         head, reason = self._service.state.head, f"{peer.subject.name} was removed or enrolled anew; join it again"
-        protocol.send(channel, Intent(generation=head.generation, revision=head.revision))
+        protocol.send(channel, Intent(generation=head.generation, revision=head.revision, servers=head.servers))
         protocol.send(channel, Refused(reason=reason))
         raise PqsliceError(reason)
 
+    def _note_absence(self, peer: Peer, lost: str, code: str) -> None:
+        absence = Presence(None, peer.certificate.not_valid_after_utc, lost, code)
+        self._service.note_presence(peer.subject.name, absence if self._is_member(peer) else None)
+
     async def _converse(self, channel: Channel, peer: Peer) -> None:
-        name, lost = peer.subject.name, "the server is stopping"
+        name, lost, code = peer.subject.name, "the server is stopping", "node_unreachable"
         if replaced := self._channels.get(name):
             replaced.close(at_once=True)
         self._channels[name] = channel
-        if peer.certificate.not_valid_after_utc - datetime.now(UTC) < RENEW_WITHIN:
-            protocol.send(channel, self._certify(name, certificates.public_key(peer.certificate)))
         log.info("connected", extra={"node": name})
         try:
             await first_to_end(self._tell(channel, peer), self._listen(channel, peer))
         except EXPECTED as error:
-            lost = cause(error)
+            lost, code = cause(error), "clock" if isinstance(error, _WrongClock) else code
             log.warning("disconnected: %s", lost, extra={"node": name})
         finally:
             if self._channels.get(name) is channel:
                 del self._channels[name]
-                absence = Presence(None, peer.certificate.not_valid_after_utc, lost)
-                self._service.note_presence(name, absence if self._is_member(peer) else None)
+                self._note_absence(peer, lost, code)
 
-    async def _tell(self, channel: Channel, peer: Peer) -> None:
-        service, sent = self._service, -1
-        renew_at = peer.certificate.not_valid_after_utc - RENEW_WITHIN
-        was_due = datetime.now(UTC) > renew_at
+    async def _tell(self, channel: Channel, peer: Peer) -> NoReturn:
+        service, name = self._service, peer.subject.name
+        sent: Intent | None = None
+        was_renewed = False
 
         def is_behind() -> bool:
-            return service.state.revision != sent
+            return not sent or (sent.generation, sent.revision) != (
+                service.state.head.generation,
+                service.state.revision,
+            )
 
-        # A connection that outlasts the renewal date ends there, so that the next one renews.
-        while was_due or datetime.now(UTC) <= renew_at:
+        while True:
             if not self._is_member(peer):
                 self._dismiss(channel, peer)
-            is_news, sent = is_behind(), service.state.revision
-            protocol.send(channel, service.view.intent(peer.subject.name) if is_news else Ping())
-            await channel.drain()
+            if peer.root not in self._endpoint.roots:
+                raise PqsliceError("its certificate is from a CA that was retired")
+            if is_behind():
+                earlier, sent = sent, service.view.intent(name)
+                protocol.send(channel, sent.since(earlier))
+            else:
+                protocol.send(channel, Ping())
+            if not was_renewed and is_due([peer.certificate, peer.root], self.root):
+                protocol.send(channel, self._certify(name, certificates.public_key(peer.certificate)))
+                was_renewed = True
+            with contextlib.suppress(ConnectionError):  # its last words may say why it hung up
+                await channel.drain()
             await service.stored.until(is_behind, protocol.HEARTBEAT)
 
     async def _listen(self, channel: Channel, peer: Peer) -> NoReturn:
-        name = peer.subject.name
+        name, report = peer.subject.name, None
+        facts = {"fingerprint": peer.fingerprint, "root": certificates.fingerprint_of(peer.root)}
+        allowance = Allowance(READING_SHARE, READING_BURST)
         while True:
-            match message := await protocol.receive(channel):
+            async with asyncio.timeout(protocol.SILENCE):
+                raw = await channel.receive(protocol.LONGEST_MESSAGE)
+            started = time.thread_time()
+            match message := protocol.decode(raw):
                 case Report() if self._is_member(peer) and self._channels.get(name) is channel:
-                    self._service.note_presence(name, Presence(message, peer.certificate.not_valid_after_utc))
-                    if message.facts and message.facts != self._service.state.members[name].facts:
-                        with contextlib.suppress(Unavailable):  # the next report tries again
-                            await self._store_facts(peer, message.facts)
+                    report = message.onto(report)
+                    if report.applied_generation != self._service.state.head.generation:
+                        report = report.model_copy(update={"applied_revision": 0})
+                    skew, expires = (
+                        report.time - time.time() if report.time else 0,
+                        peer.certificate.not_valid_after_utc,
+                    )
+                    self._service.note_presence(name, Presence(report, expires, skew=skew, **facts))
                 case TraceReply() if (waiting := self._traces.get((name, message.id))) and not waiting.done():
                     waiting.set_result(message)
+                case Refused():
+                    raise (_WrongClock if message.code == "clock" else PqsliceError)(printable(message.reason, 400))
+            await asyncio.sleep(allowance.spend(time.thread_time() - started))
 
-    async def _store_facts(self, peer: Peer, facts: Facts) -> None:
-        def edit(draft: State) -> None:
-            if self._is_member(peer):
-                draft.members[peer.subject.name] = Member(fingerprint=peer.fingerprint, facts=facts)
-                draft.update_head(revision=draft.revision + 1)
 
-        await self._service.store.change(edit)
+class _WrongClock(PqsliceError):
+    pass
 
 
 def _spend(draft: State, token: Secret, fingerprint: str) -> str:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Generic, NoReturn, TypeVar
 
-from pqslice.common.tasks import Changes
+from pqslice.common.tasks import Allowance, Changes, Nudge
 from pqslice.controller.server import allocation, difference, health
+from pqslice.controller.server.alerts import alert
 from pqslice.controller.server.difference import Change
 from pqslice.controller.server.events import Journal, Snapshot
 from pqslice.controller.server.health import Presence
@@ -24,7 +25,9 @@ log = logging.getLogger(__name__)
 AUDIT_ENTRIES_KEPT = 10_000
 MOST_AUDITED_CHANGES = 50
 SECONDS_TO_RECONNECT = 6  # after our start, before a node that has not called counts as down
-ASSESSING_SHARE = 0.1  # of our time, at most, for events
+# Of our time, at most: for events and those who wait, and for judging again what has not changed.
+ASSESSING_SHARE, AGEING_SHARE = 0.1, 0.02
+ASSESSING_BURST = 0.1  # seconds
 
 Result = TypeVar("Result")
 
@@ -44,9 +47,10 @@ class Service:
         self.store, self.journal = Store(self.stored), Journal()
         self.presences: dict[str, Presence] = {}
         self._started = time.monotonic()
-        self._heard = asyncio.Event()
+        self._heard = Nudge()
         self._view: View | None = None
-        self._status: tuple[View, float, Status] | None = None
+        self._status: tuple[View, Status] | None = None
+        self._assessor, self._assessor_good_until = health.Assessor(), 0.0
 
     @property
     def state(self) -> State:
@@ -54,25 +58,38 @@ class Service:
 
     @property
     def view(self) -> View:
-        if self._view is None or self._view.state.revision != self.state.revision:
-            self._view = View(self.state)
+        if self._view is None or self._view.state is not self.state:
+            self._view = View(self.state, self._view)
         return self._view
 
     @property
     def status(self) -> Status:
-        if not self._status or self._status[0] is not self.view or time.monotonic() - self._status[1] > 1:
-            self._status = self.view, time.monotonic(), self.status_of(self.view)
-        return self._status[2]
+        view = self.view
+        if time.monotonic() > self._assessor_good_until:  # so that the keys' ages move on
+            self._assessor, started = health.Assessor(), time.thread_time()
+            self._status = view, self._assessor.assess(self._evidence(view))
+            self._assessor_good_until = time.monotonic() + max(1, (time.thread_time() - started) / AGEING_SHARE)
+        elif not self._status or self._status[0] is not view:
+            self._status = view, self._assessor.assess(self._evidence(view))
+        return self._status[1]
 
     def status_of(self, view: View) -> Status:
+        return health.Assessor().assess(self._evidence(view))
+
+    def _evidence(self, view: View) -> health.Evidence:
+        problem = None
+        if not self.store.ready:
+            problem = alert("store_unavailable", "this server's store is away, or has no quorum", severity="error")
+        elif self.store.is_outdated:
+            problem = alert("upgrade_pending", "the store keeps its old format for a server that is not upgraded")
         just_started = time.monotonic() - self._started < SECONDS_TO_RECONNECT
-        return health.assess(view, self.presences, datetime.now(UTC), just_started)
+        return health.Evidence(view, self.presences, datetime.now(UTC), just_started, problem)
 
     def note_presence(self, node: str, presence: Presence | None) -> None:
         self.presences.pop(node, None)
         self.presences |= {node: presence} if presence else {}
         self._status = None
-        self._heard.set()
+        self._heard()
 
     def have_applied(self, nodes: Iterable[str], revision: int) -> bool:
         applied = self._applied()
@@ -82,43 +99,44 @@ class Service:
         return {node: each.report.applied_revision for node, each in self.presences.items() if each.report}
 
     async def change(
-        self, caller: Caller, action: str, target: str, edit: Callable[[State], Result], dry_run: bool = False
+        self,
+        caller: Caller,
+        action: str,
+        target: str,
+        edit: Callable[[State], Result],
+        dry_run: bool = False,
+        in_any_format: bool = False,
     ) -> Outcome[Result]:
         """All of the edit is checked, stored and audited in one transaction, or none of it."""
 
-        def whole(draft: State) -> tuple[Result, list[Change], set[str]]:
+        def whole(draft: State) -> tuple[Result, list[Change], set[str], bool]:
             before, stored = self.view, self.state
             result = edit(draft)
             if not draft.same_intent(stored):
                 allocation.settle(before, draft, self._applied(), granted_only=caller.role == "tenant")
             changes = difference.between(stored, draft)
-            if draft.revision != stored.revision or draft.tokens != stored.tokens:
+            if is_audited := draft.revision != stored.revision or draft.tokens != stored.tokens:
                 _audit(draft, caller, action, target, changes)
             records = (each.slices.get(change.name) for change in changes for each in (stored, draft))
-            return result, changes, {node for record in records if record for node in record.spec.members}
+            return result, changes, {node for record in records if record for node in record.spec.members}, is_audited
 
-        last_entry = max(self.state.audit, default="")
-        (result, changes, concerned), state = await self.store.change(whole, dry_run)
-        if not dry_run and max(state.audit, default="") != last_entry:
+        (result, changes, concerned, is_audited), state = await self.store.change(whole, dry_run, in_any_format)
+        if is_audited and not dry_run:
             log.info("%s %s", action, target, extra={"actor": caller.name, "revision": state.revision})
-        self._heard.set()
+        self._heard()
         return Outcome(result, changes, state, concerned)
 
     async def keep_assessing(self) -> NoReturn:
         """Writes the journal, and wakes those who wait for a status."""
-        last = Snapshot(self.state, self.status)
+        last, allowance = Snapshot(self.state, self.status), Allowance(ASSESSING_SHARE, ASSESSING_BURST)
         while True:
-            try:
-                await asyncio.wait_for(self._heard.wait(), 1)
-            except TimeoutError:
-                self._status = None
-            self._heard.clear()
-            started = time.monotonic()
+            await self._heard.wait(1)
+            started = time.thread_time()
             latest = Snapshot(self.state, self.status)
             self.journal.record(last, latest)
             last = latest
             self.assessed.announce()
-            await asyncio.sleep(min(1, (time.monotonic() - started) / ASSESSING_SHARE))
+            await asyncio.sleep(min(1, allowance.spend(time.thread_time() - started)))
 
 
 def _audit(draft: State, caller: Caller, action: str, target: str, changes: list[Change]) -> None:

@@ -3,16 +3,34 @@
 import dataclasses
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
+from pydantic import ValidationError
+
+from pqslice.common import formats
+from pqslice.common.errors import printable
 from pqslice.controller.protocol import Facts, Record
 from pqslice.controller.topology.model import Fabric, Node, Slice
 from pqslice.controller.topology.values import Address
 
-FORMAT = 1
+# Each takes the whole store, as {kind: {key: record}}, to the next format. None may change `servers` or `meta.format`.
+MIGRATIONS: formats.Steps = ()
+REVOKED = "key of "  # starts the name of a hold for a removed node
 ONLY = ""  # the key of a record that there is one of
 
 Role = Literal["admin", "viewer", "metrics", "tenant"]
+
+
+class Rotation(Record):
+    """A change of CA. The old root goes when `issuing` is over."""
+
+    phase: Literal["preparing", "trusting", "issuing"]
+    old_root: str
+    new_root: str
+
+    @property
+    def roots(self) -> list[str]:
+        return [self.old_root, self.new_root]
 
 
 class Meta(Record):
@@ -22,11 +40,26 @@ class Meta(Record):
     generation: int = 1
     revision: int = 0  # grows with each change that a node may need to know of
     last_vni: int = 0
+    rotation: Rotation | None = None
+
+
+class Server(Record):
+    """What a server says of itself, under the address that it advertises."""
+
+    version: str
+    format: int  # the latest that it can write
+    root: str  # the fingerprint of the one that it issues under
+    store_address: str | None = None  # in the cluster
+    request: str | None = None  # for its intermediate under the next root
+    certificate: str | None = None  # the answer
 
 
 class FabricRecord(Record):
     spec: Fabric = Fabric()
     owners: dict[str, str] = {}  # by key of `spec`
+
+    def __eq__(self, other: object) -> bool:
+        return _declares_the_same(self, other)
 
 
 class NodeRecord(Record):
@@ -51,9 +84,17 @@ class SliceRecord(Record):
     addresses: dict[str, Address] = {}  # by node, from its pool
     ports: dict[str, str] = {}  # by endpoint, what `auto` took
 
+    def __eq__(self, other: object) -> bool:
+        return _declares_the_same(self, other)
+
+
+def _declares_the_same(one: FabricRecord | SliceRecord, other: object) -> bool:
+    """Saying a key's usual value differs from silence, since it overrides the `defaults`."""
+    return isinstance(other, type(one)) and vars(one) == vars(other) and one.spec.declared() == other.spec.declared()
+
 
 class Hold(Record):
-    """A freed VNI or address, which waits until these nodes have applied the revision that freed it."""
+    """A freed VNI or address, or a revoked key. It waits until these nodes have applied that revision."""
 
     nodes: list[str]
     revision: int
@@ -82,6 +123,7 @@ class AuditEntry(Record):
 @dataclass
 class State:
     meta: dict[str, Meta] = field(default_factory=dict)
+    servers: dict[str, Server] = field(default_factory=dict)
     fabric: dict[str, FabricRecord] = field(default_factory=dict)
     nodes: dict[str, NodeRecord] = field(default_factory=dict)
     members: dict[str, Member] = field(default_factory=dict)
@@ -108,12 +150,17 @@ class State:
     def update_head(self, **fields: object) -> None:
         self.meta[ONLY] = self.head.model_copy(update=fields)
 
+    def advance(self, **fields: object) -> None:
+        """For a change that nodes must hear of, and that needs no admission."""
+        self.update_head(**{"revision": self.revision + 1, **fields})
+
     def same_intent(self, other: "State") -> bool:
         return all(getattr(self, kind) == getattr(other, kind) for kind in ("fabric", "nodes", "members", "slices"))
 
 
 KINDS: dict[str, type[Record]] = {
     "meta": Meta,
+    "servers": Server,
     "fabric": FabricRecord,
     "nodes": NodeRecord,
     "members": Member,
@@ -122,3 +169,29 @@ KINDS: dict[str, type[Record]] = {
     "tokens": Token,
     "audit": AuditEntry,
 }
+
+
+def to_documents(state: State) -> formats.Document:
+    return {
+        kind: {key: record.model_dump(mode="json", exclude_unset=True) for key, record in getattr(state, kind).items()}
+        for kind in KINDS
+    }
+
+
+def from_documents(documents: formats.Document) -> State:
+    """Of any format up to ours. `head.format` stays what it was. Raises ValueError for what cannot be read."""
+    try:
+        upgraded = formats.upgrade(documents, documents["meta"][ONLY]["format"], MIGRATIONS)
+        tables: dict[str, Any] = {
+            kind: {key: read_record(kind, key, each) for key, each in table.items()} for kind, table in upgraded.items()
+        }
+        return State(**tables)
+    except (LookupError, TypeError, AttributeError):
+        raise ValueError("it is not a whole store") from None
+
+
+def read_record(kind: str, key: str, document: object) -> Record:
+    try:
+        return KINDS[kind].model_validate(document)
+    except (KeyError, ValidationError):
+        raise ValueError(f"the record {printable(kind)}/{printable(key)} is damaged, or of a later release") from None

@@ -1,5 +1,6 @@
 """The status document, which the API, the command line and the dashboard all show."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal
 
@@ -86,6 +87,14 @@ class TunnelStatus(Record):
     drops: dict[str, int] = {}
 
 
+class ServerStatus(Record):
+    address: str = Field(description="Where nodes reach it")
+    state: State
+    reason: str | None = None
+    version: str
+    store_address: str | None = Field(None, description="In the store's cluster, if there is one")
+
+
 class Status(Record):
     healthy: bool
     revision: int
@@ -93,6 +102,7 @@ class Status(Record):
     nodes: list[NodeStatus]
     slices: list[SliceStatus]
     tunnels: list[TunnelStatus]
+    servers: list[ServerStatus] = []
 
     @classmethod
     def of(
@@ -102,10 +112,20 @@ class Status(Record):
         nodes: list[NodeStatus],
         slices: list[SliceStatus],
         tunnels: list[TunnelStatus],
+        servers: Sequence[ServerStatus] = (),
     ) -> "Status":
         states = {each.state for each in nodes} | {each.state for each in slices} | {each.state for each in tunnels}
+        states |= {each.state for each in servers}
         healthy = states <= {"up"} and all(warning.severity != "error" for warning in warnings)
-        return cls(healthy=healthy, revision=revision, warnings=warnings, nodes=nodes, slices=slices, tunnels=tunnels)
+        return cls(
+            healthy=healthy,
+            revision=revision,
+            warnings=warnings,
+            nodes=nodes,
+            slices=slices,
+            tunnels=tunnels,
+            servers=list(servers),
+        )
 
     def for_tenant(self, tenant: str | None) -> "Status":
         """Its own slices, and of their nodes only what explains them."""

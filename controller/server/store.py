@@ -2,109 +2,169 @@
 
 import asyncio
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import ValidationError
-
+from pqslice.common import formats
+from pqslice.common.derived import changed_keys
 from pqslice.common.errors import Fatal, Unavailable
 from pqslice.common.tasks import Changes
-from pqslice.controller.server.state import FORMAT, KINDS, State
+from pqslice.controller.server import state as records
+from pqslice.controller.server.state import KINDS, State
 from pqslice.ovs import ovsdb
 from pqslice.ovs.ovsdb import Outdated, OvsdbError, Row
 
 DATABASE = "pqslice"
 SCHEMA = Path(__file__).with_name("store.ovsschema")
-MIRROR_TIMEOUT = 10
+ELECTION_TIMEOUT = 6  # how long a change waits for a quorum
+COMMIT_TIMEOUT = 20
 
 Result = TypeVar("Result")
+Uuids = dict[tuple[str, str], str]  # by kind and key
 
 
 class Store:
     def __init__(self, changes: Changes) -> None:
         self.state = State()
+        self.is_leader = False
         self._changes, self._turn = changes, asyncio.Lock()
         self._connection: ovsdb.Connection | None = None
-        self._rows: dict[str, tuple[str, str]] = {}  # by UUID, the kind and key
-        self._uuids: dict[tuple[str, str], str] = {}
+        self._has_quorum = False
+        self._rows: dict[str, Row] = {}  # by UUID
+        self._uuids: Uuids = {}
         self._sequence = -1
 
     @property
+    def loaded(self) -> bool:
+        return bool(self.state.meta)
+
+    @property
     def ready(self) -> bool:
-        return self._connection is not None
+        return self._connection is not None and self._has_quorum
+
+    @property
+    def is_outdated(self) -> bool:
+        """Then its records were upgraded in memory only, for the sake of servers that are not yet upgraded."""
+        return self.state.head.format < formats.latest(records.MIGRATIONS)
 
     async def follow(self, socket: Path) -> None:
         """Until the connection is lost. The last state stays readable."""
         try:
             async with ovsdb.connect(socket, DATABASE) as connection:
                 self._rows, self._uuids = {}, {}
+                await connection.upgrade_schema(json.loads(SCHEMA.read_text()))
+                await connection.monitor({"Database": ["name", "connected", "leader"]}, self._note_cluster, "_Server")
                 await connection.monitor({"Head": ["sequence"], "Record": ["kind", "key", "document"]}, self._update)
                 self._connection = connection
                 self._changes.announce()
                 await connection.until_lost()
         finally:
             self._connection = None
+            self._changes.announce()
 
-    async def change(self, edit: Callable[[State], Result], dry_run: bool = False) -> tuple[Result, State]:
+    async def change(
+        self, edit: Callable[[State], Result], dry_run: bool = False, in_any_format: bool = False
+    ) -> tuple[Result, State]:
         """`edit` works on a draft, and runs again if another server wrote first. Returns the state it made."""
+        if not dry_run and not await self._changes.until(lambda: self.ready, ELECTION_TIMEOUT):
+            raise _unreachable()
         async with self._turn:
             while True:
                 before, sequence, draft = self.state, self._sequence, self.state.draft()
                 result = edit(draft)
-                operations = list(writes(before, draft, self._uuids))
-                if dry_run or not operations:
-                    return result, draft
-                if await self._commit(sequence, operations):
+                operations = [] if dry_run else list(writes(before, draft, self._uuids))
+                if operations and self.is_outdated and not in_any_format:
+                    raise Unavailable("the store waits for every server to be upgraded, and nothing was changed")
+                if not operations or await self._commit(sequence, operations) or self._holds(before, draft):
                     return result, draft
 
+    async def migrate(self) -> None:
+        """Writes every record anew, in today's format and in one transaction."""
+        async with self._turn:
+            if self.is_outdated:
+                draft = self.state.draft()
+                draft.update_head(format=formats.latest(records.MIGRATIONS))
+                everything: Row = {"op": "delete", "table": "Record", "where": []}
+                await self._commit(self._sequence, [everything, *writes(State(), draft, {})])
+
+    def _holds(self, before: State, draft: State) -> bool:
+        """A new leader runs a transaction again, which then fails against its own first run."""
+        tables = ([getattr(each, kind) for each in (before, draft, self.state)] for kind in KINDS)
+        return all(new.get(key) == now.get(key) for old, new, now in tables for key in changed_keys(old, new))
+
     async def _commit(self, sequence: int, operations: list[Row]) -> bool:
-        if self._connection is None:
-            raise Unavailable("the store is not reachable, and nothing was changed; try again")
+        if self._connection is None or not self.ready:
+            raise _unreachable()
         head: Row = {"table": "Head", "where": []}
         unchanged = {"timeout": 0, "columns": ["sequence"], "until": "==", "rows": [{"sequence": sequence}]}
         advance = {"op": "update", **head, "row": {"sequence": sequence + 1}}
+        transaction = [{"op": "wait", **head, **unchanged}, advance, *operations, {"op": "commit", "durable": True}]
         committed = True
         try:
-            await self._connection.transact(
-                {"op": "wait", **head, **unchanged}, advance, *operations, {"op": "commit", "durable": True}
-            )
+            await self._connection.transact(*transaction, timeout=COMMIT_TIMEOUT)
         except Outdated:
             committed = False
         except OvsdbError as error:
+            if "No space left" in str(error):
+                raise Unavailable("the store's disk is full, and nothing was changed; free some space") from None
             raise Unavailable(f"the store did not confirm the change ({error}); look, then try again") from None
-        if not await self._changes.until(lambda: self._sequence > sequence, MIRROR_TIMEOUT):
+        if not await self._changes.until(lambda: self._sequence > sequence, COMMIT_TIMEOUT):
             raise Unavailable("the store has stopped sending updates; look, then try again")
         return committed
 
-    def _update(self, update: ovsdb.Update) -> None:
-        state = self.state.draft() if self._rows else State()
-        for uuid, row in sorted(update.get("Record", {}).items(), key=lambda item: item[1] is not None):
-            if row is None:
-                kind, key = self._rows.pop(uuid)
-                del self._uuids[kind, key], getattr(state, kind)[key]
-            else:
-                self._rows[uuid], self._uuids[row["kind"], row["key"]] = (row["kind"], row["key"]), uuid
-                _read_into(state, row)
-        for row in update.get("Head", {}).values():
-            self._sequence = row["sequence"] if row else self._sequence
-        if not state.meta or state.head.format > FORMAT:
-            raise Fatal("the store is empty, or was written by a later version of pqslice; upgrade this server")
-        self.state = state
+    def _note_cluster(self, update: ovsdb.Update) -> None:
+        for row in update.get("Database", {}).values():
+            if row and row["name"] == DATABASE:
+                self._has_quorum, self.is_leader = row["connected"], row["leader"]
         self._changes.announce()
 
+    def _update(self, update: ovsdb.Update) -> None:
+        is_first, gone, fresh = not self._rows, [], []
+        for uuid, row in sorted(update.get("Record", {}).items(), key=lambda item: item[1] is not None):
+            if row is None:
+                gone.append(row := self._rows.pop(uuid))
+                del self._uuids[row["kind"], row["key"]]
+            else:
+                fresh.append(row)
+                self._rows[uuid], self._uuids[row["kind"], row["key"]] = row, uuid
+        for row in update.get("Head", {}).values():
+            self._sequence = row["sequence"] if row else self._sequence
+        # Going on without a record would delete what it stands for from the nodes.
+        try:
+            self.state = self._read_all() if is_first or self.is_outdated else self._read_changes(gone, fresh)
+        except ValueError as error:
+            raise Fatal(f"cannot read the store: {error}; upgrade this server, or restore a backup") from None
+        self._changes.announce()
 
-def _read_into(state: State, row: Row) -> None:
-    """Going on without a record would delete what it stands for from the nodes."""
-    try:
-        getattr(state, row["kind"])[row["key"]] = KINDS[row["kind"]].model_validate_json(row["document"])
-    except (AttributeError, KeyError, ValidationError):
-        raise Fatal(f"the store's record {row['kind']}/{row['key']} is damaged or of a later version") from None
+    def _read_all(self) -> State:
+        documents: formats.Document = defaultdict(dict)
+        for row in self._rows.values():
+            documents[row["kind"]][row["key"]] = json.loads(row["document"])
+        return records.from_documents({kind: {} for kind in KINDS} | documents)
+
+    def _read_changes(self, gone: list[Row], fresh: list[Row]) -> State:
+        if any(row["kind"] == "meta" for row in gone):  # a migration
+            return self._read_all()
+        state = self.state.draft()
+        for row in gone:
+            del getattr(state, row["kind"])[row["key"]]
+        for row in fresh:
+            record = records.read_record(row["kind"], row["key"], json.loads(row["document"]))
+            getattr(state, row["kind"])[row["key"]] = record
+        return state
 
 
-def writes(before: State, after: State, uuids: dict[tuple[str, str], str]) -> Iterator[Row]:
+def _unreachable() -> Unavailable:
+    return Unavailable("the store is not reachable or has no quorum, and nothing was changed; try again")
+
+
+def writes(before: State, after: State, uuids: Uuids) -> Iterator[Row]:
     for kind in KINDS:
         old, new = getattr(before, kind), getattr(after, kind)
+        if old == new:
+            continue
         for key in old.keys() - new.keys():
             yield {"op": "delete", "table": "Record", "where": [["_uuid", "==", ["uuid", uuids[kind, key]]]]}
         for key, record in new.items():
@@ -118,7 +178,5 @@ def writes(before: State, after: State, uuids: dict[tuple[str, str], str]) -> It
                 yield {"op": "update", "table": "Record", "where": where, "row": row}
 
 
-def first_transaction(state: State) -> str:
-    return json.dumps(
-        [DATABASE, {"op": "insert", "table": "Head", "row": {"sequence": 0}}, *writes(State(), state, {})]
-    )
+def first_contents(state: State) -> list[Row]:
+    return [{"op": "insert", "table": "Head", "row": {"sequence": 0}}, *writes(State(), state, {})]

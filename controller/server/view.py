@@ -1,11 +1,17 @@
-"""What follows from one revision of the state: resolved slices, their MTUs, and each node's intent. Pure."""
+"""What follows from one revision of the state: resolved slices, their MTUs, and each node's intent. Pure.
+
+A view that is given an earlier one takes over all that the change has not touched.
+"""
 
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
+from pqslice.common.derived import changed_keys
 from pqslice.controller.protocol import Facts, Intent, Peer, RemoteEnd, SliceIntent
 from pqslice.controller.server.state import SliceRecord, State
-from pqslice.controller.topology.admission import Fit, fit
+from pqslice.controller.topology.admission import Fit, booking, fit
+from pqslice.controller.topology.claims import Claims
 from pqslice.controller.topology.model import Bandwidth, Defaults, Slice, Topology
 from pqslice.controller.topology.underlay import Underlay, tenant_mtu
 
@@ -21,34 +27,72 @@ def placed(record: SliceRecord, defaults: Defaults) -> Slice:
 
 
 class View:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, earlier: "View | None" = None) -> None:
         self.state = state
-        shared = state.shared.spec
-        self.topology = Topology.model_construct(
-            name="",
-            nodes={name: record.spec.resolved() for name, record in state.nodes.items()},
-            slices={name: placed(record, shared.defaults) for name, record in state.slices.items()},
-            **dict(shared),
-        )
         self.facts: dict[str, Facts] = {name: each.facts for name, each in state.members.items() if each.facts}
+        self.slices_on: dict[str, dict[str, None]] = {}  # by node, the names of its slices
+        self._counted: tuple[Claims, Mapping[str, Slice]] = Claims(), {}  # the last total, and what went into it
         self._fits: dict[str, Fit | None] = {}
+        self._parts: dict[str, dict[str, SliceIntent]] = {}  # by slice, then node
         self._intents: dict[str, Intent] = {}
+        if earlier and self.has_the_ground_of(earlier):
+            self._take_over(earlier)
+        else:
+            nodes = {name: record.spec.resolved() for name, record in state.nodes.items()}
+            self.topology = Topology.model_construct(name="", nodes=nodes, slices={}, **dict(state.shared.spec))
+            self.underlay = Underlay(self.topology)
+            self._place(state.slices)
 
-    @cached_property
-    def underlay(self) -> Underlay:
-        return Underlay(self.topology)
+    def has_the_ground_of(self, other: "View") -> bool:
+        """Whether the two differ in nothing that all slices rest on."""
+        return (self.state.fabric, self.state.nodes) == (other.state.fabric, other.state.nodes)
+
+    def _take_over(self, earlier: "View") -> None:
+        self.topology = earlier.topology.model_copy(update={"slices": dict(earlier.topology.slices)})
+        self.underlay, self.slices_on, self._counted = earlier.underlay, dict(earlier.slices_on), earlier._counted
+        if self.facts == earlier.facts:
+            self._fits, self._parts = dict(earlier._fits), dict(earlier._parts)
+        self._place(changed_keys(earlier.state.slices, self.state.slices))
+
+    def _place(self, names: Iterable[str]) -> None:
+        slices, touched = self.topology.slices, dict[str, dict[str, None]]()
+
+        def on(node: str) -> dict[str, None]:
+            if node not in touched:
+                touched[node] = dict(self.slices_on.get(node, {}))
+            return touched[node]
+
+        for name in names:
+            self._fits.pop(name, None)
+            self._parts.pop(name, None)
+            for node in slices.pop(name).members if name in slices else ():
+                del on(node)[name]
+            if name in self.state.slices:
+                slices[name] = placed(self.state.slices[name], self.topology.defaults)
+                for node in slices[name].members:
+                    on(node)[name] = None
+        self.slices_on |= touched
+
+    def claims_without(self, names: Iterable[str]) -> Claims:
+        """Of every other slice, as the caller's own copy."""
+        (claims, counted), slices = self._counted, self.topology.slices
+        if changed := changed_keys(counted, slices):
+            claims = self._released(claims, (counted[name] for name in changed if name in counted))
+            for name in (name for name in changed if name in slices):
+                claims.take(name, slices[name], self.topology.nodes)
+                claims.booked.update(booking(slices[name], self.underlay))
+        self._counted = claims, slices
+        return self._released(claims, (slices[name] for name in names if name in slices))
+
+    def _released(self, claims: Claims, entries: Iterable[Slice]) -> Claims:
+        claims = claims.copy()
+        for entry in entries:
+            claims.release(entry, booking(entry, self.underlay))
+        return claims
 
     @cached_property
     def uplink_mtus(self) -> dict[str, int]:
         return {name: facts.uplink_mtu for name, facts in self.facts.items()}
-
-    @cached_property
-    def slices_on(self) -> dict[str, list[str]]:
-        names = defaultdict(list)
-        for name, entry in self.topology.slices.items():
-            for member in entry.members:
-                names[member].append(name)
-        return names
 
     def fit(self, name: str) -> Fit | None:
         if name not in self._fits:
@@ -75,18 +119,23 @@ class View:
         return self._intents[node]
 
     def _compile(self, node: str) -> Intent:
-        head, nodes = self.state.head, self.topology.nodes
-        slices = {self.state.slices[name].id: self._part(name, node) for name in self.slices_on.get(node, ())}
+        head, records = self.state.head, self.state.slices
+        parts = self._parts
+        slices = {
+            records[name].id: (parts.get(name) or self._split(name))[node] for name in self.slices_on.get(node, ())
+        }
         peers = {peer: self._peer(peer, node) for peer in {peer for part in slices.values() for peer in part.tunnels}}
-        return Intent(
+        intent = Intent(
             generation=head.generation,
             revision=head.revision,
-            node=nodes.get(node),
+            node=self.topology.nodes.get(node),
             ports=self.topology.ports,
+            servers=head.servers,
+            roots=head.rotation.roots if head.rotation else [],
             uplink_capacity=self.capacity(node),
             peers=peers,
-            slices=slices,
         )
+        return intent.model_copy(update={"slices": slices})
 
     def _peer(self, name: str, of: str) -> Peer:
         node = self.topology.nodes[name]
@@ -99,26 +148,32 @@ class View:
             encapsulation="raw" if both_kernels else "udp",
         )
 
-    def _part(self, name: str, node: str) -> SliceIntent:
+    def _split(self, name: str) -> dict[str, SliceIntent]:
+        """Into each node's part."""
         entry, record, nodes = self.topology.slices[name], self.state.slices[name], self.topology.nodes
-        macs = defaultdict(list)
+        members, macs = entry.members, defaultdict(list)
         for endpoint in entry.endpoints.values():
             if endpoint.mac and endpoint.port_security:
                 macs[endpoint.node].append(endpoint.mac)
+        ends = {
+            node: RemoteEnd(address=record.addresses.get(node, nodes[node].address), macs=macs[node])
+            for node in members
+        }
         # A tunnel's encapsulation depends on both backends, so it waits until both nodes have reported theirs.
-        peers = [peer for peer in entry.peers(node, entry.members) if peer in self.facts and node in self.facts]
-        return SliceIntent(
-            name=name,
-            vni=record.vni,
-            mtu=self.mtu(name),
-            dscp=entry.dscp,
-            bandwidth=entry.bandwidth or Bandwidth(),
-            security=entry.security,
-            rekey_demand=record.rekey_demand,
-            address=record.addresses.get(node, nodes[node].address),
-            endpoints={key: endpoint for key, endpoint in entry.endpoints.items() if endpoint.node == node},
-            tunnels={
-                peer: RemoteEnd(address=record.addresses.get(peer, nodes[peer].address), macs=macs[peer])
-                for peer in peers
-            },
-        )
+        known = self.facts.keys()
+        self._parts[name] = {
+            node: SliceIntent(
+                name=name,
+                vni=record.vni,
+                mtu=self.mtu(name),
+                dscp=entry.dscp,
+                bandwidth=entry.bandwidth or Bandwidth(),
+                security=entry.security,
+                rekey_demand=record.rekey_demand,
+                address=ends[node].address,
+                endpoints={key: endpoint for key, endpoint in entry.endpoints.items() if endpoint.node == node},
+                tunnels={peer: ends[peer] for peer in entry.peers(node, members) if peer in known and node in known},
+            )
+            for node in members
+        }
+        return self._parts[name]

@@ -133,10 +133,10 @@ async def _address(intent: Intent) -> str:
 
 async def _server(disk: Disk) -> str:
     """Without our certificate, which would take the controller's connection from it."""
-    servers = disk.load(Enrolment).servers
+    servers = disk.load(Intent).servers or disk.load(Enrolment).servers
     for server in servers:
         try:
-            channel = await tls.Endpoint(disk.identity().root).connect(*host_and_port(server, NODE_PORT), "server")
+            channel = await tls.Endpoint([disk.identity().root]).connect(*host_and_port(server, NODE_PORT), "server")
         except EXPECTED as error:
             raise PqsliceError(f"{server}: {cause(error)}; check that `pqslice serve` runs there") from None
         with contextlib.closing(channel):

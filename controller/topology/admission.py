@@ -36,12 +36,17 @@ def booking(entry: Slice, underlay: Underlay) -> Counter[Hop]:
     return booked
 
 
-def admit(topology: Topology, uplink_mtus: Mapping[str, Mapping[str, int]] = {}) -> Iterator[Problem]:
+def admit(
+    topology: Topology,
+    uplink_mtus: Mapping[str, Mapping[str, int]] = {},
+    others: tuple[Underlay, Counter[Hop]] | None = None,
+) -> Iterator[Problem]:
     """Admits slices in their order, so the later ones get the blame. `topology` has passed `check`.
 
-    `uplink_mtus` gives, for the slices that are to be held to them, the MTUs that the nodes reported.
+    `uplink_mtus` gives, for the slices that are to be held to them, the MTUs that the nodes reported. `others`
+    is the underlay with what the fabric's other slices have booked on it.
     """
-    underlay, booked = Underlay(topology), Counter[Hop]()
+    underlay, booked = others or (Underlay(topology), Counter[Hop]())
     for name, entry in topology.slices.items():
         pairs = entry.tunnels() if underlay.links else ()
         if apart := next((pair for pair in pairs if not underlay.reaches(*pair)), None):
@@ -62,4 +67,4 @@ def admit(topology: Topology, uplink_mtus: Mapping[str, Mapping[str, int]] = {})
                 yield Clash(path, f"{needs}; lower it, or add capacity", discreet="is more than is left; lower it")
                 break
         else:
-            booked += wanted
+            booked.update(wanted)

@@ -2,15 +2,14 @@
 
 import itertools
 import re
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from pqslice.common.errors import Clash, Problem
+from pqslice.controller.topology.claims import Claims
 from pqslice.controller.topology.model import (
     AUTO,
     MOST_NODES,
     MOST_SLICES,
-    MOST_TUNNELS,
     Defaults,
     Endpoint,
     Slice,
@@ -24,7 +23,7 @@ OUR_PORTS = re.compile(r"lo|pqs-.*|ovs-system|ovs-netdev")
 IPV6_LEAST_MTU = 1280
 
 
-def check(topology: Topology, unreadable: Iterable[str] = ()) -> Iterator[Problem]:
+def check(topology: Topology, unreadable: Iterable[str] = (), claims: Claims | None = None) -> Iterator[Problem]:
     """`topology` is resolved. `unreadable` names nodes that were declared but have errors of their own."""
     known = {*topology.nodes, *unreadable}
     yield from over_limits(len(topology.nodes), len(topology.slices))
@@ -34,10 +33,14 @@ def check(topology: Topology, unreadable: Iterable[str] = ()) -> Iterator[Proble
     for tenant_name, tenant in topology.tenants.items():
         for node in tenant.ports.keys() - known:
             yield Problem(("tenants", tenant_name, "ports", node), _no_such_node(node, known))
+    yield from check_slices(topology, known, claims or Claims())
+
+
+def check_slices(topology: Topology, known: set[str], claims: Claims) -> Iterator[Problem]:
+    """Against the `claims` of the fabric's other slices, to which theirs are added."""
     for name, entry in topology.slices.items():
         yield from _slice(("slices", name), entry, topology, known)
-    yield from _ports(topology)
-    yield from _room(topology)
+        yield from claims.take(name, entry, topology.nodes)
 
 
 def over_limits(nodes: int, slices: int) -> Iterator[Problem]:
@@ -144,42 +147,3 @@ def _endpoint(path: Path, endpoint: Endpoint, mtu: int | None) -> Iterator[Probl
             key = "mac" if isinstance(source, str) else "ip"
             yield Problem((*path, "allow"), f"{source} adds to `{key}`, but there is none, so any passes; add `{key}`")
             break
-
-
-def _ports(topology: Topology) -> Iterator[Problem]:
-    users: dict[tuple[str, str], dict[int | None, Path]] = defaultdict(dict)
-    for slice_name, entry in topology.slices.items():
-        for name, endpoint in entry.endpoints.items():
-            if endpoint.port == AUTO:
-                continue
-            path, vlans = (
-                ("slices", slice_name, "endpoints", name, "port"),
-                users[endpoint.node, endpoint.port],
-            )
-            other = vlans.get(endpoint.vlan) or vlans.get(None)
-            if other := other or (None if endpoint.vlan else next(iter(vlans.values()), None)):
-                taken = f"{endpoint.port} on {endpoint.node} is taken"
-                cure = "use another port, or give each its own `vlan`"
-                yield Clash(path, f"{taken} by {other[1]}/{other[3]}; {cure}", discreet=f"{taken}; {cure}")
-            else:
-                vlans[endpoint.vlan] = path
-
-
-def _room(topology: Topology) -> Iterator[Problem]:
-    tunnels, addresses = Counter[str](), Counter[str]()
-    for name, entry in topology.slices.items():
-        members = entry.members
-        for member in members if len(members) > 1 else ():
-            before = tunnels[member]
-            tunnels[member] += 1 if entry.connectivity == "hub" and member != entry.hub else len(members) - 1
-            addresses[member] += 1
-            if before <= MOST_TUNNELS < tunnels[member]:
-                yield Clash(("slices", name), f"takes {member} over the limit of {MOST_TUNNELS:,} tunnels a node")
-            pool = member in topology.nodes and topology.nodes[member].tunnel_pool
-            if pool and addresses[member] == len(usable_addresses(pool.num_addresses)) + 1:
-                yield Clash(("slices", name), f"the `tunnel_pool` of {member} has no address left; widen it")
-
-
-def usable_addresses(size: int) -> range:
-    """As offsets into a pool. The first and last are left out, because some routers will not forward them."""
-    return range(size) if size <= 2 else range(1, min(size - 1, 1 << 24))

@@ -56,7 +56,9 @@ class KernelBackend:
     async def prepare(self, forwarding: Forwarding) -> Capability:
         site = self._site
         present = {each for each in await self._xfrm.policies() if each.priority == plan.GUARD_PRIORITY}
-        for guard in plan.guards(site) - present:
+        missing = plan.guards(site) - present
+        repaired = len(missing) if self._capability else 0
+        for guard in missing:
             await self._xfrm.put_policy(guard)
         try:
             device = self._index_of(site.uplink)
@@ -69,7 +71,7 @@ class KernelBackend:
         if any(tunnel.route.encapsulation == "udp" for tunnel in self._tunnels.values()):
             with contextlib.suppress(BackendError):  # those tunnels' probes will tell; the others need not stop
                 await self._hold_udp_port()
-        return self._capability
+        return replace(self._capability, repaired=repaired)
 
     async def _settle(self, forwarding: Forwarding, present: set[Policy]) -> Capability:
         """Chooses the offload, and clears away what was made for another choice or has lost its anchors."""

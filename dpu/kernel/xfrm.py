@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pyroute2.netlink import NETLINK_XFRM, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, nlmsg
 from pyroute2.netlink.exceptions import NetlinkError
-from pyroute2.netlink.nlsocket import AsyncNetlinkSocket
+from pyroute2.netlink.nlsocket import AsyncNetlinkSocket, NetlinkRequest
 
 from pqslice.common.errors import cause
 from pqslice.dpu.backend import BackendError
@@ -17,6 +17,7 @@ from pqslice.dpu.kernel.objects import Policy, State
 from pqslice.dpu.kernel.wire import Attribute, Message
 
 Found = TypeVar("Found")
+REPLY_TIMEOUT = 120
 _ABSENT = (errno.ESRCH, errno.ENOENT)
 
 
@@ -45,7 +46,8 @@ def frame(message: Message) -> Any:
 class Xfrm:
     def __init__(self) -> None:
         self._socket: Any = None
-        self._turn = asyncio.Lock()
+        self._dumping = asyncio.Lock()
+        self._batch: tuple[list[bytes], asyncio.Future[OSError | None]] | None = None
 
     def close(self) -> None:
         if self._socket:
@@ -85,18 +87,45 @@ class Xfrm:
     async def _request(
         self, message: Message, what: str, harmless: tuple[int, ...] = (), flags: int = NLM_F_ACK
     ) -> list[Message]:
-        async with self._turn:
-            try:
-                replies = await self._open().nlm_request(frame(message), message.kind, NLM_F_REQUEST | flags)
-                return [_unframe(reply) async for reply in replies if "body" in reply]
-            except NetlinkError as error:
-                if error.code in harmless:
-                    return []
-                # Not chained: the error holds our request, and that may hold a key.
-                raise Refusal(what, error.code, error.args[-1]) from None
-            except OSError as error:
-                self.close()
-                raise BackendError(f"cannot use the kernel's IPsec: {cause(error)}") from None
+        if flags == NLM_F_DUMP:  # the kernel runs one at a time on a socket
+            async with self._dumping:
+                return await self._exchange(message, what, harmless, flags)
+        return await self._exchange(message, what, harmless, flags)
+
+    async def _exchange(self, message: Message, what: str, harmless: tuple[int, ...], flags: int) -> list[Message]:
+        try:
+            request = NetlinkRequest(
+                self._open(), frame(message), msg_type=message.kind, msg_flags=NLM_F_REQUEST | flags
+            )
+            await request.prepare()
+            await self._send(request.msg.data)
+            async with asyncio.timeout(REPLY_TIMEOUT):
+                return [_unframe(reply) async for reply in request.response() if "body" in reply]
+        except NetlinkError as error:
+            if error.code in harmless:
+                return []
+            # Not chained: the error holds our request, and that may hold a key.
+            raise Refusal(what, error.code, error.args[-1]) from None
+        except OSError as error:
+            self.close()
+            raise BackendError(f"cannot use the kernel's IPsec: {cause(error)}") from None
+
+    async def _send(self, data: bytes) -> None:
+        """The requests of one turn of the event loop go in one system call. The kernel answers each by itself."""
+        if self._batch is None:
+            self._batch = [], asyncio.get_running_loop().create_future()
+            asyncio.get_running_loop().call_soon(self._flush, *self._batch)
+        self._batch[0].append(data)
+        if error := await asyncio.shield(self._batch[1]):
+            raise error
+
+    def _flush(self, batch: list[bytes], sent: "asyncio.Future[OSError | None]") -> None:
+        self._batch = None
+        try:
+            self._open().send(b"".join(batch))
+            sent.set_result(None)
+        except OSError as error:
+            sent.set_result(error)
 
     def _open(self) -> Any:
         if self._socket is None:

@@ -7,6 +7,7 @@ import platform
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from pqslice.common.errors import PqsliceError
@@ -25,6 +26,17 @@ Progress = Callable[[str], None]
 
 def machine() -> Json:
     return {"cores": len(os.sched_getaffinity(0)), "architecture": platform.machine(), "kernel": platform.release()}
+
+
+def memory_mb(pid: int | None) -> float:
+    """Resident now."""
+    return round(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6, 1)
+
+
+def processor_seconds(pid: int | None) -> float:
+    """With the programs that it has run."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
 @contextlib.contextmanager

@@ -50,9 +50,10 @@ class Switch:
         self.attach, self.detach, self.inspect, self.openflow = (
             AsyncMock(return_value={}),
             AsyncMock(),
-            AsyncMock(),
+            AsyncMock(return_value=Mock(damaged=0)),
             AsyncMock(),
         )
+        self.flows = ()
         self.bridge = SimpleNamespace(ports={}, setting=lambda _: str(card.hw_offload), set_setting=self.set_setting)
 
     async def set_setting(self, *_):
@@ -61,7 +62,7 @@ class Switch:
             self.card.step()
 
     async def program(self, slices, _):
-        self.wanted = {(each.carrier.local, each.carrier.remote) for part in slices for each in part.tunnels}
+        self.wanted = {(each.carrier.local, each.carrier.remote) for part in slices.values() for each in part.tunnels}
         if self.wanted - self.card.flows:
             self.card.flows |= self.wanted
             self.card.step()
@@ -96,30 +97,30 @@ class World:
         disk = SimpleNamespace(save=lambda memory: setattr(self, "memory", memory))
         tunnels, guarantees = Tunnels("a", backend, Mock()), AsyncMock(queued=False)
         self.path = DataPath(
-            "a", NODE, disk, self.memory, links, Switch(self.card), backend, tunnels, Mock(), Mock(), guarantees, Mock()
+            "a", NODE, disk, self.memory, links, Switch(self.card), backend, tunnels, Mock(), guarantees, Mock(), Mock()
         )
-        self.channel = SimpleNamespace(binding=Secret(b"binding"), send=self.inbox.append)
+        self.channel = SimpleNamespace(binding=Secret(b"binding"), send=lambda *batch: self.inbox.extend(batch))
         await tunnels.handle_channel("b", self.channel)
         await self.deliver(self.peer.handle_channel(self.channel.binding))
 
     async def deliver(self, actions):
-        for action in actions:
-            if isinstance(action, Send):
-                await self.path.tunnels.handle_message("b", self.channel, action.message)
+        await self.path.tunnels.handle_messages("b", self.channel, [a.message for a in actions if isinstance(a, Send)])
 
     async def converge(self):
         if self.path is None:
             await self.start()
         intent = self.intent()
         for _ in range(3):
-            self.path._next_audit = 0
-            await self.path._reconcile(intent)
-            self.peer.handle_intent(
-                {each.slice: tunnel.policy for each, tunnel in self.path.applied.tunnels.items()}, {}, 0
-            )
+            self.path.audits.hurry(at_once=True)
+            await self.path.reconcile(intent)
+            for slice_id in self.peer.tunnels.keys() - intent.slices.keys():
+                self.peer.handle_removal(slice_id)
+            for each, tunnel in self.path.applied.tunnels.items():
+                self.peer.handle_policy(each.slice, tunnel.policy, messages.Holding())
             await self.path.tunnels.handle_time()
             while self.inbox:
-                await self.deliver(self.peer.handle_message(messages.decode(self.inbox.pop(0)), time.monotonic()))
+                batch, self.inbox = map(messages.decode, self.inbox), []
+                await self.deliver([each for one in batch for each in self.peer.handle_message(one, time.monotonic())])
 
     async def live(self, event, number, crash_after):
         self.revision += 1

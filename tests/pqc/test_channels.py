@@ -25,7 +25,7 @@ def make(tmp_path):
         issuer, key = root.new_intermediate(deployment, "server"), certificates.new_key()
         leaf = issuer.issue(Subject(deployment, role, name), key.public_key(), **lifetime)
         return Endpoint(
-            ROOT.certificate, Identity.save(tmp_path / name, key, [leaf, issuer.certificate, root.certificate])
+            [ROOT.certificate], Identity.save(tmp_path / name, key, [leaf, issuer.certificate, root.certificate])
         )
 
     return endpoint
@@ -73,11 +73,27 @@ def classical_certificate(_, tmp_path):
     builder = x509.CertificateBuilder(
         ROOT.certificate.subject, x509.Name([]), key.public_key(), 1, now, now + timedelta(1)
     )
-    endpoint = Endpoint(ROOT.certificate)
+    endpoint = Endpoint([ROOT.certificate])
     assert SSL._lib.SSL_CTX_set1_sigalgs_list(endpoint._context._context, b"ecdsa_secp384r1_sha384:mldsa87")
     endpoint._context.use_certificate(builder.add_extension(name, True).sign(ROOT.key, None))
     endpoint._context.use_privatekey(key)
     return endpoint
+
+
+def forged_and_expired(make, _):
+    """It names the real root as its issuer, so only the signature tells."""
+    impostor = Authority(FOREIGN.key, ROOT.certificate)
+    with patch.object(
+        x509.AuthorityKeyIdentifier,
+        "from_issuer_public_key",
+        return_value=x509.AuthorityKeyIdentifier(None, None, None),
+    ):
+        return make("x", root=impostor, lifetime=-timedelta(minutes=1))
+
+
+def test_wrong_dates_do_not_excuse_a_wrong_signature(make):
+    refusal = meet(forged_and_expired(make, None), make("a"))[1]
+    assert type(refusal) is ChannelError and "X.509 7" in str(refusal)
 
 
 STRANGERS = {
@@ -85,7 +101,7 @@ STRANGERS = {
     "other deployment": lambda make, _: make("x", deployment="def"),
     "expired": lambda make, _: make("x", lifetime=-timedelta(minutes=1)),
     "client": lambda make, _: make("x", role="client"),
-    "anonymous": lambda *_: Endpoint(ROOT.certificate),
+    "anonymous": lambda *_: Endpoint([ROOT.certificate]),
     "classical group": classical_group,
     "classical certificate": classical_certificate,
 }
@@ -99,7 +115,10 @@ def test_a_stranger_gets_no_channel_in_either_direction(kind, make, tmp_path):
 
 
 def test_an_expired_certificate_is_named_as_the_cause(make):
-    assert "expired; check the clocks" in str(meet(STRANGERS["expired"](make, None), make("a"))[1])
+    refusal = meet(STRANGERS["expired"](make, None), make("a"))[1]
+    assert "has expired by the clock of" in str(refusal) and refusal.peer.subject.name == "x"
+    also_foreign = meet(make("x", root=FOREIGN, lifetime=-timedelta(minutes=1)), make("a"))[1]
+    assert type(also_foreign) is ChannelError and "another deployment" in str(also_foreign)
 
 
 def test_a_node_cannot_pose_as_the_server(make):

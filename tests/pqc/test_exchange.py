@@ -7,11 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pqslice.common import codec
+from pqslice.common.codec import ProtocolError
 from pqslice.common.secret import Secret
 from pqslice.pqc import exchange, messages
 from pqslice.pqc.actions import AddInbound, RemoveInbound, Send, SetOutbound
 from pqslice.pqc.exchange import Keying, Policy
-from pqslice.pqc.messages import Holding, ProtocolError, Terms
+from pqslice.pqc.messages import Holding, Terms
 
 SLICES = ("red", "blue")
 TERMS = Terms(kem="ML-KEM-512", ecdh="X25519", vni=1, initiator_address="a", responder_address="b", encapsulation="udp")
@@ -30,11 +32,13 @@ class Side:
 
     def restart(self):
         self.keying = self.make()
-        self.keying.handle_intent(self.policies, {name: self.holding(name) for name in SLICES}, 1)
+        self.keying.revision = 1
+        for name, policy in self.policies.items():
+            self.keying.handle_policy(name, policy, self.holding(name))
 
     def change(self, name, policy):
         self.policies[name] = policy
-        self.keying.handle_intent(self.policies, {}, 2)
+        self.keying.handle_policy(name, policy, Holding())
 
 
 class Pair:
@@ -60,7 +64,7 @@ class Pair:
                 )
             match action:
                 case Send():
-                    other.inbox.append(messages.encode(action.message))
+                    other.inbox.append(codec.encode(action.message))
                 case AddInbound():
                     side.inbound[action.slice][action.spi] = action.key
                 case RemoveInbound():
@@ -75,8 +79,8 @@ class Pair:
         return None
 
     def deliver(self, side):
-        if side.inbox:
-            self.perform(side, side.keying.handle_message(messages.decode(side.inbox.popleft()), self.now))
+        if side.inbox and (message := messages.decode(side.inbox.popleft())):
+            self.perform(side, side.keying.handle_message(message, self.now))
 
     def tick(self, seconds):
         self.now += seconds
@@ -172,7 +176,8 @@ def test_keys_are_bound_to_their_channel():
 
 def test_only_so_many_exchanges_run_at_once():
     keying = Keying("a", "b")
-    keying.handle_intent({f"s{n}": Policy(TERMS, 60, 1) for n in range(200)}, {}, 1)
+    for number in range(200):
+        keying.handle_policy(f"s{number}", Policy(TERMS, 60, 1), Holding())
     keying.handle_channel(Secret(b"x"))
     keying.handle_message(messages.Hello(tunnels={}), 0)
     assert len(keying.handle_time(0)) == exchange.MOST_AT_ONCE and keying.next_alarm == exchange.EXCHANGE_TIMEOUT

@@ -44,7 +44,7 @@ def two_nodes(slices, **keys):
 class Fabric:
     def __init__(self, name):
         self.lab = Lab(name)
-        self.system = self.lab.system
+        self.system, self.was_damaged = self.lab.system, False
 
     @classmethod
     @contextlib.contextmanager
@@ -55,6 +55,7 @@ class Fabric:
             with fabric.client(fabric.lab.login.token.reveal().decode()) as fabric.api:
                 yield fabric
             assert "Traceback" not in fabric.logs(), fabric.logs()
+            assert fabric.was_damaged or "put right" not in fabric.logs(), fabric.logs()
         finally:
             fabric.lab.down()
 
@@ -101,7 +102,13 @@ class Fabric:
         )
 
     def until_warned(self, *codes):
-        return self.until(lambda now: sorted(each["code"] for each in now["warnings"]) == sorted(codes))
+        """Of exactly these. A notice of an earlier repair may stand too."""
+        return self.until(
+            lambda now: (
+                sorted(w["code"] for w in now["warnings"] if w["code"] != "repaired" or "repaired" in codes)
+                == sorted(codes)
+            )
+        )
 
     def tunnel(self, name):
         (found,) = self.api.get("/tunnels", params={"slice": name}).json()["items"]

@@ -13,6 +13,7 @@ from support import PATIENCE, PQSLICE, eventually
 from support.fabric import Fabric, pair, two_nodes
 from support.traffic import CANARY, Stream, Tap, Wire, frame
 
+from pqslice.common import codec
 from pqslice.common.errors import PqsliceError
 from pqslice.common.namespaces import run_in
 from pqslice.controller.node.disk import Disk
@@ -187,10 +188,10 @@ def test_a_node_outside_a_slice_gets_no_keys_for_it():
 
         async def ask(address):
             with contextlib.closing(
-                await Endpoint(disk.identity().root, disk.identity()).connect(address, 7472, "node")
+                await Endpoint([disk.identity().root], disk.identity()).connect(address, 7472, "node")
             ) as channel:
                 for message in (messages.Hello(tunnels={}), offer):
-                    channel.send(messages.encode(message))
+                    channel.send(codec.encode(message))
                 while getattr(reply := messages.decode(await channel.receive(1 << 20)), "slice", None) != secret["id"]:
                     assert secret["id"] not in str(reply)
                 return reply
@@ -217,7 +218,7 @@ def test_a_certificate_near_its_end_is_renewed_without_loss(fabric):
     brief = issuer.as_authority().issue(identity.subject, identity.chain[0].public_key(), timedelta(days=9))
     with Stream(fabric, "red") as stream:
         fabric.lab.stop("a", "controller", kill=False)
-        identity.with_chain([brief, *issuer.chain])
+        identity.with_chain([brief, *issuer.chain], [issuer.root])
         fabric.lab.start("a", "controller")
         eventually(lambda: disk.identity().expires >= identity.expires)
         fabric.until(lambda now: now["healthy"] and not now["warnings"])

@@ -87,7 +87,10 @@ impl Engine {
         match request {
             Request::Hello {} => {
                 let version = env!("CARGO_PKG_VERSION");
-                return Ok(json!({"protocol": PROTOCOL, "version": version, "workers": self.worker_count}));
+                // An upgrade unlinks the file that we run from, and the kernel then adds to its name.
+                let replaced = std::env::current_exe().is_ok_and(|path| path.to_string_lossy().ends_with(" (deleted)"));
+                let workers = self.worker_count;
+                return Ok(json!({"protocol": PROTOCOL, "version": version, "replaced": replaced, "workers": workers}));
             }
             Request::Dump {} => return Ok(dump(&self.table.read().unwrap_or_else(PoisonError::into_inner))),
             Request::Attach { trunk, esp_port, vxlan_port } => self

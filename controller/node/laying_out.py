@@ -1,0 +1,61 @@
+"""Keeps the pipeline's layout in step with the intent, the ports and the keys, slice by slice. Pure."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from pqslice.common.derived import Derived, changed_keys
+from pqslice.controller.node import wanted
+from pqslice.controller.node.disk import Memory
+from pqslice.controller.node.placement import EndpointId
+from pqslice.controller.node.wanted import Keyed, TunnelId, WantedTunnel
+from pqslice.controller.protocol import Intent, SliceIntent
+from pqslice.ovs import layout
+
+
+@dataclass(frozen=True)
+class Inputs:
+    intent: Intent
+    memory: Memory
+    tunnels: Mapping[TunnelId, WantedTunnel]
+    endpoint_ports: Mapping[EndpointId, int]  # OpenFlow numbers, of those that are attached
+    carrier_ports: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Laid:
+    endpoints: Mapping[str, layout.Endpoint]
+    tunnels: Mapping[str, layout.Tunnel]  # by peer; only those that have keys
+    whole: layout.Slice
+
+
+class Layouts:
+    def __init__(self) -> None:
+        self._laid = Derived[str, SliceIntent, Laid]()
+        self._last: Inputs | None = None
+
+    @property
+    def laid(self) -> Mapping[str, Laid]:
+        return self._laid.values
+
+    def update(self, now: Inputs, keyed: Mapping[int, Keyed], rekeyed: Iterable[str], surprises: int) -> list[str]:
+        """Returns the slices that it looked at."""
+
+        def lay_out(slice_id: str, part: SliceIntent) -> Laid:
+            ports = {name: now.endpoint_ports.get(EndpointId(slice_id, name)) for name in part.endpoints}
+            endpoints = {
+                name: wanted.endpoint_layout(part.endpoints[name], port) for name, port in ports.items() if port
+            }
+            tunnels = {peer: now.tunnels[TunnelId(slice_id, peer)] for peer in part.tunnels}
+            by_peer = {
+                peer: wanted.tunnel_layout(each, keyed[each.tunnel.tag], now.memory, now.carrier_ports)
+                for peer, each in tunnels.items()
+                if each.tunnel.tag in keyed
+            }
+            return Laid(
+                endpoints, by_peer, wanted.slice_layout(part, endpoints, by_peer, now.memory.slices.given[slice_id])
+            )
+
+        last, self._last = self._last or now, now
+        moved = [each.slice for each in changed_keys(last.tunnels, now.tunnels)]
+        moved += [each.slice for each in changed_keys(last.endpoint_ports, now.endpoint_ports)]
+        return self._laid.update(now.intent.slices, lay_out, (now.carrier_ports, surprises), [*moved, *rekeyed])

@@ -1,0 +1,71 @@
+"""Every warning, with its fix."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pqslice.common.errors import printable
+from pqslice.controller.protocol import State
+from pqslice.controller.server.status import Alert
+
+LONGEST_REASON = 500
+
+FIXES = {
+    "node_not_joined": "Run `pqslice node token {node}`, then `pqslice join` and `pqslice run` on the node.",
+    "node_undeclared": "Add {node} to the topology, or run `pqslice node remove {node}`.",
+    "node_unreachable": "Check that `pqslice run` is running on {node} and can reach the server.",
+    "data_path": "Run `pqslice doctor` on {node}.",
+    "backend": "Run `pqslice doctor` on {node}.",
+    "hw_offload": "Turn OVS's hw-offload off on {node}, or give the node packet offload.",
+    "intent_unsaved": "Free space in {node}'s state directory.",
+    "plaintext_hazard": "Keep the underlay dropping that port toward {node} until `pqslice selftest` has passed.",
+    "certificate_expiring": "Check {node}'s clock. If it has expired, join it again with `pqslice join --replace`.",
+    "guarantee_not_enforced": "Remove the cause on {node}; until then the bandwidth is only booked.",
+    "no_channel": "Let the two nodes reach each other's control addresses on the channel port.",
+    "path_lost": "Let ESP and ESP in UDP pass between the tunnel addresses, and check the path's MTU.",
+    "probe_lost": "Check that the path carries the slice's MTU and routes its tunnel addresses, or lower `mtu`.",
+    "no_keys": "Read both nodes' logs; `pqslice node list` shows whether one is behind.",
+    "expired": "Remove what stops the rekey; traffic then resumes by itself.",
+    "rekey_overdue": "Remove what stops the rekey before `expire` passes.",
+    "endpoint_down": "Free the port on {node}, or give the endpoint another.",
+    "mtu_too_large": "Lower or remove the slice's `mtu`, or raise the uplink's.",
+    "clock": "Set the clock on {node} or the server. If both are right, run `pqslice join --replace` on {node}.",
+    "repaired": "Find what else changes pqslice's flows or SAs on {node}. This warning clears by itself.",
+    "engine_outdated": "Restart pqslice-engine on {node}; its tunnels pause until they have new keys.",
+    "removal_pending": "Bring those nodes back to a server, or stop them; until then they trust the old key.",
+    "server_unreachable": "Start `pqslice serve` there, or take it out with `pqslice server remove`.",
+    "store_unavailable": "Bring most of the servers back. Traffic and rekeying go on meanwhile.",
+    "upgrade_pending": "Upgrade the other servers. Changes are refused until then.",
+    "ca_rotation": "Bring back or remove what it waits for. If `pqslice ca rotate` was cut short, run it again.",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    state: State
+    reason: str | None = None
+    code: str | None = None  # of the warning that it needs; none if another one covers it
+
+    @property
+    def severity(self) -> Literal["warning", "error"]:
+        return "error" if self.state == "down" else "warning"
+
+
+def alert(
+    code: str,
+    message: str,
+    nodes: Sequence[str] = (),
+    severity: Literal["warning", "error"] = "warning",
+    of: str | None = None,
+) -> Alert:
+    fix = FIXES.get(code, FIXES["data_path"]).format(node=nodes[0] if nodes else "")
+    return Alert(code=code, severity=severity, message=clean(message), fix=fix, nodes=list(nodes), slice=of)
+
+
+def clean(text: str | None) -> str:
+    """A node's words reach terminals and pages."""
+    return printable(text or "", LONGEST_REASON)
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

@@ -1,0 +1,170 @@
+"""Routes that keep a deployment running: servers, the CA, backups, and rekeying everything."""
+
+import asyncio
+from datetime import datetime
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, HTTPException, Path, Response
+from fastapi.responses import JSONResponse
+from pydantic import Field
+
+from pqslice.common.errors import Conflict, NotFound, printable
+from pqslice.controller.protocol import Record
+from pqslice.controller.server import backups, cluster, edits, health, rotation
+from pqslice.controller.server.api import problems
+from pqslice.controller.server.api.requests import Admin, Call, Operator, Options, Pages, as_json, body
+from pqslice.controller.server.api.shapes import Applied, Page
+from pqslice.controller.server.backups import Backup
+from pqslice.controller.server.state import State
+from pqslice.controller.server.status import ServerStatus
+from pqslice.controller.topology.model import Json, Section
+from pqslice.controller.topology.reader import read_section
+
+router = APIRouter(tags=["Operations"])
+
+_NOT_YET: dict[int | str, Json] = {202: {"description": "Stored, but not in force when `wait` ran out"}}
+
+
+class CaStatus(Record):
+    root: str = Field(description="The SHA-384 fingerprint of the key that this server issues under")
+    expires: datetime
+    deployment: str
+    phase: Literal["steady", "preparing", "trusting", "issuing"]
+    waiting_for: list[str] = []
+    requests: dict[str, str] = Field({}, description="By server, a PEM request that the new root must certify")
+
+
+class CaChange(Section):
+    root: str = Field(description="The new root's certificate, in PEM")
+    intermediates: dict[str, str] = Field({}, description="By server, the answer to its request")
+
+
+class Rekeyed(Record):
+    slices: int
+
+
+BODIES: list[type[Record | Section]] = [CaChange, Backup]
+
+
+@router.post("/rekey", response_model=Rekeyed, responses=problems.documented(503) | _NOT_YET)
+async def rekey_everything(call: Admin, options: Options) -> Response:
+    """New keys for every tunnel. With `wait`, replies once all are up under them."""
+
+    def edit(draft: State) -> int:
+        for name in draft.slices:
+            edits.demand_rekey(draft, name)
+        return draft.revision + 1
+
+    service = call.service
+    outcome = await service.change(call.caller, "slice.rekey", "every slice", edit, options.dry_run)
+    ids = {record.id for record in outcome.state.slices.values()}
+
+    def is_done() -> bool:
+        parts = (
+            part
+            for each in service.presences.values()
+            if each.report
+            for key, part in each.report.slices.items()
+            if key in ids
+        )
+        is_met = all(end.demand_met >= outcome.result for part in parts for end in part.tunnels.values())
+        return is_met and all(each.state == "up" for each in service.status.tunnels)
+
+    return JSONResponse({"slices": len(ids)}, 200 if await options.settled(service, is_done) else 202)
+
+
+@router.get("/servers", response_model=Page[ServerStatus])
+async def list_servers(call: Operator, pages: Pages) -> Response:
+    return pages.page(((server.address, server) for server in call.status.servers), as_json)
+
+
+@router.delete("/servers/{address}", status_code=204, responses=problems.documented(404, 409, 503))
+async def remove_server(call: Admin, address: Annotated[str, Path(examples=["192.0.2.12:7471"])]) -> Response:
+    """Takes another server out of the store's cluster, and off the nodes' lists."""
+    service, own = call.service, call.request.app.state
+    if address not in service.state.head.servers:
+        raise NotFound(f"there is no server at `{printable(address)}`; `pqslice server list` shows them")
+    if address == own.deployment.advertised:
+        raise Conflict("a server cannot remove itself; ask another")
+    if (server := service.state.servers.get(address)) and server.store_address:
+        await cluster.expel(own.store_socket, server.store_address)
+
+    def edit(draft: State) -> None:
+        draft.servers.pop(address, None)
+        draft.advance(servers=[each for each in draft.head.servers if each != address])
+
+    await service.change(call.caller, "server.remove", address, edit, in_any_format=True)
+    return Response(status_code=204)
+
+
+def _ca_status(call: Call) -> Response:
+    state, under_way = call.service.state, call.service.state.head.rotation
+    unanswered = {key: each.request for key, each in state.servers.items() if each.request and not each.certificate}
+    status = CaStatus(
+        root=call.nodes.root_fingerprint,
+        expires=call.nodes.root.not_valid_after_utc,
+        deployment=state.head.deployment,
+        phase=under_way.phase if under_way else "steady",
+        waiting_for=rotation.awaited(state, health.standings(call.service.presences)),
+        requests=unanswered if under_way else {},
+    )
+    return JSONResponse(as_json(status))
+
+
+@router.get("/ca", response_model=CaStatus)
+async def show_ca(call: Operator) -> Response:
+    return _ca_status(call)
+
+
+@router.put(
+    "/ca",
+    response_model=CaStatus,
+    responses=problems.documented(409, 413, 503),
+    openapi_extra=body("CaChange", {"root": "-----BEGIN CERTIFICATE-----..."}),
+)
+async def change_ca(call: Admin) -> Response:
+    """Begins a change of CA, or answers the servers' requests. It ends by itself. No key is sent."""
+    given = await call.read(lambda parsed: read_section(CaChange, parsed.root, parsed))
+
+    def edit(draft: State) -> None:
+        rotation.begin(draft, call.nodes.root, given.root)
+        if given.intermediates:
+            rotation.certify(draft, given.intermediates)
+
+    await call.service.change(call.caller, "ca.rotate", "ca", edit)
+    return _ca_status(call)
+
+
+@router.get("/backup", response_model=Backup)
+async def back_up(call: Admin) -> Response:
+    """The whole store. It holds no key, and of tokens only their hashes."""
+    backup = await asyncio.to_thread(Backup.of, call.service.state)
+    return Response(backup.model_dump_json(), media_type="application/json", headers={"Cache-Control": "no-store"})
+
+
+@router.post(
+    "/restore",
+    response_model=Applied,
+    responses=problems.documented(409, 412, 413, 503) | _NOT_YET,
+    openapi_extra=body("Backup", {"pqslice_backup": 1, "taken": "2027-01-01T00:00:00Z", "sha256": "...", "store": {}}),
+)
+async def restore(call: Admin, options: Options) -> Response:
+    """Puts the nodes and slices back as a backup has them. Enrolments, tokens and the audit trail stay."""
+    raw = bytearray()
+    async for chunk in call.request.stream():
+        raw += chunk
+        if len(raw) > backups.LARGEST:
+            raise HTTPException(413, f"the backup is over the limit of {backups.LARGEST >> 20} MiB")
+    saved, taken = await asyncio.to_thread(Backup.read, bytes(raw))
+
+    def edit(draft: State) -> None:
+        options.check(f'"{draft.revision}"')
+        backups.restore_intent(draft, saved)
+
+    service = call.service
+    outcome = await service.change(call.caller, "store.restore", f"{taken:%Y-%m-%dT%H:%M:%SZ}", edit, options.dry_run)
+    revision = service.state.revision if options.dry_run else outcome.state.revision
+    done = await options.settled(service, lambda: service.have_applied(outcome.concerned, revision))
+    changes = outcome.changes
+    applied = Applied(changed=bool(changes), dry_run=options.dry_run, revision=revision, changes=changes, unpruned=[])
+    return JSONResponse(applied.model_dump(mode="json"), 200 if done else 202)

@@ -1,0 +1,154 @@
+"""The health of one slice and its tunnels, from the intent and what its nodes report. Pure."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pqslice.controller.protocol import Report, SliceReport, State, TunnelReport
+from pqslice.controller.server.alerts import Verdict, alert, clean
+from pqslice.controller.server.status import Alert, EndpointStatus, Guarantee, NodeStatus, SliceStatus, TunnelStatus
+from pqslice.controller.server.view import View
+from pqslice.controller.topology.units import format_duration, format_rate
+
+OVERDUE_FACTOR, OVERDUE_SECONDS = 1.5, 10
+
+
+@dataclass(frozen=True)
+class Judged:
+    status: SliceStatus
+    tunnels: list[TunnelStatus]
+    verdicts: dict[tuple[str, str], Verdict]  # their warnings depend on the pair's other tunnels
+    warnings: list[Alert]
+
+
+class Judge:
+    def __init__(self, view: View, nodes: Mapping[str, NodeStatus], reports: Mapping[str, Report]) -> None:
+        self._view, self._nodes, self._reports = view, nodes, reports
+        self._warnings: list[Alert] = []
+
+    def __call__(self, name: str) -> Judged:
+        self._warnings, tunnels, verdicts = [], [], {}
+        for pair in self._view.topology.slices[name].tunnels():
+            ends = {
+                node: end for node, peer in (pair, pair[::-1]) if (end := self._last_word(name, node).tunnels.get(peer))
+            }
+            verdicts[pair] = self._judge_tunnel(name, pair, ends)
+            tunnels.append(self._tunnel(name, pair, ends, verdicts[pair]))
+        return Judged(self._slice(name, tunnels), tunnels, verdicts, self._warnings)
+
+    def _ages(self, ends: Mapping[str, TunnelReport]) -> dict[str, float]:
+        return {node: age for node, end in ends.items() if (age := self._reports[node].key_age(end)) is not None}
+
+    def _part(self, name: str, node: str) -> SliceReport | None:
+        """None until the node has applied the slice as it is now."""
+        record, report = self._view.state.slices[name], self._reports.get(node)
+        return report.slices.get(record.id) if report and report.applied_revision >= record.revision else None
+
+    def _last_word(self, name: str, node: str) -> SliceReport:
+        report = self._reports.get(node)
+        return (report and report.slices.get(self._view.state.slices[name].id)) or SliceReport()
+
+    def _tunnel(
+        self, name: str, pair: tuple[str, str], ends: Mapping[str, TunnelReport], verdict: Verdict
+    ) -> TunnelStatus:
+        view, first = self._view, next(iter(ends.values()), TunnelReport())
+        security, modes = view.topology.slices[name].security, {end.offload for end in ends.values()}
+        spis = [ends[node].outbound_spi if node in ends else first.inbound_spi for node in pair]
+        ages = self._ages(ends)
+        due = (round(after - age, 3) for node, age in ages.items() if (after := ends[node].rekey_after))
+        return TunnelStatus(
+            slice=name,
+            nodes=list(pair),
+            state=verdict.state,
+            reason=clean(verdict.reason) or None,
+            kem=first.kem or security.kem,
+            ecdh=first.ecdh or security.ecdh,
+            epoch=min((end.epoch for end in ends.values()), default=0),
+            spis=[f"{spi:#010x}" for spi in spis] if all(spis) else [],
+            addresses=[str(view.state.slices[name].addresses.get(n, view.topology.nodes[n].address)) for n in pair],
+            key_age=max(ages.values(), default=None),
+            next_rekey=min(due, default=None),
+            offload="packet" if modes == {"packet"} else "crypto" if modes and "none" not in modes else "none",
+            bytes=[ends[node].traffic.get("tx_bytes", 0) if node in ends else 0 for node in pair],
+            drops=sum((Counter(end.drops) for end in ends.values()), Counter[str]()),
+        )
+
+    def _judge_tunnel(self, name: str, pair: tuple[str, str], ends: Mapping[str, TunnelReport]) -> Verdict:
+        security = self._view.topology.slices[name].security
+        troubles = [(node, end, end.trouble) for node, end in ends.items() if end.trouble]
+        failing = [(node, end, trouble) for node, end, trouble in troubles if trouble.code != "starting"]
+        for host in sorted((self._nodes[each] for each in pair), key=lambda host: host.state):
+            if host.state != "up":
+                # A controller that is away stops no traffic, so only a report can say that the tunnel is down.
+                state = host.state if failing or host.state == "pending" or host.name in self._reports else "degraded"
+                return Verdict(state, f"{host.name}: {host.reason}")
+        if behind := next((node for node in pair if node not in ends or not self._part(name, node)), None):
+            return Verdict("pending", f"waiting for {behind} to apply it")
+        is_cut_off = any(self._reports[node].channels.get(peer) for node, peer in (pair, pair[::-1]))
+        for node, end, trouble in failing:
+            state = "pending" if trouble.code == "no_keys" and not end.ever_up else "down"
+            code = "no_channel" if is_cut_off and trouble.code != "probe_lost" else trouble.code
+            return Verdict(state, f"{node}: {trouble.message}", code)
+        if troubles:
+            return Verdict("pending", troubles[0][2].message)
+        if any((e.mtu, e.kem, e.ecdh) != (self._view.mtu(name), security.kem, security.ecdh) for e in ends.values()):
+            return Verdict("pending", "changing to its new MTU or algorithms", "no_channel" if is_cut_off else None)
+        obstacle = next((end.rekey_problem for end in ends.values() if end.rekey_problem), "")
+        if is_cut_off:
+            return Verdict("degraded", f"it carries traffic, but cannot rekey: {obstacle}", "no_channel")
+        if max(self._ages(ends).values(), default=0) > OVERDUE_FACTOR * security.rekey + OVERDUE_SECONDS:
+            late = f"its keys are older than `rekey`, {format_duration(security.rekey)}"
+            return Verdict("degraded", f"{late}: {obstacle}" if obstacle else late, "rekey_overdue")
+        return Verdict("up")
+
+    def _slice(self, name: str, tunnels: list[TunnelStatus]) -> SliceStatus:
+        view = self._view
+        entry, record, fits = view.topology.slices[name], view.state.slices[name], view.fit(name)
+        endpoints = {key: self._endpoint(name, key) for key in entry.endpoints}
+        if entry.mtu and fits and entry.mtu > fits.mtu and tunnels:
+            self._warnings.append(
+                alert("mtu_too_large", f"{name}: {fits.bottleneck}, which leaves {fits.mtu}", of=name)
+            )
+        parts: list[tuple[str, str]] = [(t.state, f"{' to '.join(t.nodes)}: {t.reason}") for t in tunnels]
+        parts += [(e.state, f"endpoint {key}: {e.reason}") for key, e in endpoints.items() if e.state != "waiting"]
+        states = {state for state, _ in parts}
+        state: State = "degraded" if states & {"down", "degraded"} else "pending" if "pending" in states else "up"
+        if {tunnel.state for tunnel in tunnels} == {"down"} or {each.state for each in endpoints.values()} == {"down"}:
+            state = "down"
+        worst_first = (why for level in ("down", "degraded", "pending") for each, why in parts if each == level)
+        return SliceStatus(
+            name=name,
+            state=state,
+            reason=next(worst_first, None),
+            tenant=entry.tenant,
+            managed_by=record.managed_by,
+            mtu=view.mtu(name),
+            vni=record.vni,
+            guarantee=self._guarantee(name) if entry.guaranteed else None,
+            endpoints=endpoints,
+            drops=sum((Counter(self._last_word(name, node).drops) for node in entry.members), Counter[str]()),
+        )
+
+    def _endpoint(self, name: str, key: str) -> EndpointStatus:
+        endpoint = self._view.topology.slices[name].endpoints[key]
+        node, part = self._nodes[endpoint.node], self._part(name, endpoint.node)
+        if not part or key not in part.endpoints:
+            state: State = "pending" if node.state != "down" else "down" if node.name in self._reports else "degraded"
+            reason = f"{node.name}: {node.reason}" if node.reason else f"waiting for {node.name} to apply it"
+            return EndpointStatus(state=state, reason=reason, node=node.name, port=endpoint.port)
+        found = part.endpoints[key]
+        if found.state == "down":
+            message = f"{name}/{key} on {node.name}: {found.reason}"
+            self._warnings.append(alert("endpoint_down", message, [node.name], "error", name))
+        details = {field: clean(getattr(found, field)) or None for field in ("reason", "interface", "pci", "mac")}
+        return EndpointStatus(state=found.state, node=node.name, port=endpoint.port, **details)
+
+    def _guarantee(self, name: str) -> Guarantee:
+        entry = self._view.topology.slices[name]
+        for node in entry.members:
+            problem = (
+                self._reports[node].guarantee_problem if self._part(name, node) else "it has not applied the slice"
+            )
+            if problem:
+                return Guarantee(rate=format_rate(entry.guaranteed), state="booked", reason=clean(f"{node}: {problem}"))
+        return Guarantee(rate=format_rate(entry.guaranteed), state="enforced")

@@ -1,0 +1,120 @@
+"""strongSwan with `kernel-libipsec` between two namespaces, as the baseline for keying."""
+
+import contextlib
+import secrets
+import socket
+import time
+from collections.abc import Callable, Iterator
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Any
+
+import vici  # type: ignore[import-untyped]
+
+from pqslice.common.errors import PqsliceError
+from pqslice.controller.topology.model import Json
+from pqslice.lab import builder
+from pqslice.lab.bench.rig import memory_mb
+from pqslice.lab.system import System
+
+CHARON = Path("/usr/lib/ipsec/charon")
+LIBIPSEC = Path("/usr/lib/ipsec/plugins/libstrongswan-kernel-libipsec.so")
+PACKAGES = "strongswan-charon libcharon-extra-plugins libstrongswan-standard-plugins"
+ADDRESSES = {"swan-a": "192.0.2.1", "swan-b": "192.0.2.2"}
+PATIENCE = 120
+_SETTINGS = """charon {
+    load = random nonce openssl hmac kdf kernel-libipsec kernel-netlink socket-default vici
+    install_routes = no
+    syslog {
+        daemon {
+            default = -1
+        }
+    }
+    plugins {
+        vici {
+            socket = unix:///run/bench.vici
+        }
+    }
+}
+"""
+
+
+def missing() -> str | None:
+    return None if CHARON.exists() and LIBIPSEC.exists() else f"strongSwan is not installed (apt install {PACKAGES})"
+
+
+def measure(system: System, count: int) -> Json:
+    """Child SAs under one childless IKE SA, so that each has an X25519 exchange of its own."""
+    with _daemons(system) as sockets:
+        near, far = ADDRESSES
+        key = {"type": "IKE", "data": secrets.token_hex(32)}
+        control = {place: vici.Session(each[0]) for place, each in sockets.items()}
+        for session in control.values():
+            session.load_shared(key)
+        control[far].load_conn(_connection(far, near, count, "none"))
+        events, connection = vici.Session(sockets[near][1]), _connection(near, far, count, "start")
+        up = _time(events, "child-updown", count, lambda: control[near].load_conn(connection))
+        memory = max(memory_mb(system.pid(place, "charon")) for place in ADDRESSES)
+        (ike_sa,) = (each["bench"] for each in control[near].list_sas())
+        children = list(ike_sa["child-sas"].values())
+        if [child.get("dh-group") for child in children] != [b"CURVE_25519"] * count:
+            raise PqsliceError("strongSwan did not give each child SA an exchange of its own")
+        requests = [{"child-id": each["uniqueid"]} for each in children]  # a request only queues the rekey
+        rekey = _time(events, "child-rekey", count, lambda: list(map(control[near].rekey, requests)))
+        return {"up_seconds": up, "rekey_seconds": rekey, "memory_mb": memory}
+
+
+def _time(session: Any, event: str, count: int, start: Callable[[], object]) -> float:
+    with contextlib.closing(session.listen([event], timeout=0.1)) as events:
+        next(events)  # it registers only now
+        started = time.perf_counter()
+        start()
+        while count:
+            count -= next(events)[0] is not None
+            if time.perf_counter() > started + PATIENCE:
+                raise PqsliceError(f"strongSwan still lacked {count} child SAs after {PATIENCE} s")
+        return time.perf_counter() - started
+
+
+def _connection(own: str, other: str, count: int, start_action: str) -> Json:
+    def selector(place: str, number: int) -> list[str]:
+        return [f"{ip_address('10.0.0.0') + (list(ADDRESSES).index(place) << 16) + number}/32"]
+
+    children = {
+        f"child{number}": {
+            "local_ts": selector(own, number),
+            "remote_ts": selector(other, number),
+            "esp_proposals": ["aes256gcm16-x25519"],
+            "start_action": start_action,
+        }
+        for number in range(count)
+    }
+    ends = {"local_addrs": [ADDRESSES[own]], "remote_addrs": [ADDRESSES[other]]}
+    ike = {"version": 2, "childless": "force", "proposals": ["aes256gcm16-prfsha384-x25519"]}
+    return {"bench": ends | ike | {"local": {"auth": "psk"}, "remote": {"auth": "psk"}, "children": children}}
+
+
+@contextlib.contextmanager
+def _daemons(system: System) -> Iterator[dict[str, list[socket.socket]]]:
+    """Gives two connections to each: for commands, and for events."""
+    with contextlib.ExitStack() as stack:
+        near, far = ADDRESSES
+        for place in ADDRESSES:
+            builder.add_place(system, place)
+            stack.callback(system.remove_places, [place])
+        system.ip(near, [f"link add p0 type veth peer name p0 netns {system.namespace(far)}"])
+        for place, address in ADDRESSES.items():
+            system.ip(place, [f"address add {address}/24 dev p0", "link set p0 up"])
+        yield {place: [stack.enter_context(_connect(system, place)) for _ in range(2)] for place in ADDRESSES}
+
+
+def _connect(system: System, place: str) -> socket.socket:
+    if not system.pid(place, "charon"):
+        # Its pid file has a fixed place, so it gets a /run of its own; `ip netns exec` keeps mounts private.
+        script = 'mount -t tmpfs tmpfs /run && printf %s "$1" >/run/settings && STRONGSWAN_CONF=/run/settings exec "$0"'
+        system.start(place, "charon", system.inside(place, "sh", "-c", script, str(CHARON), _SETTINGS))
+    process, connection = Path(f"/proc/{system.pid(place, 'charon')}"), socket.socket(socket.AF_UNIX)
+    while connection.connect_ex(str(process / "root/run/bench.vici")):
+        system.require_running(place, "charon")
+        time.sleep(0.01)
+    return connection
