@@ -105,10 +105,13 @@ class Allowance:
 class Changes:
     """Wakes every task that waits for something to change."""
 
-    def __init__(self) -> None:
-        self._event = asyncio.Event()
+    def __init__(self, also: Callable[[], None] = lambda: None) -> None:
+        self._event, self._also = asyncio.Event(), also
+        self.count = 0
 
     def announce(self) -> None:
+        self.count += 1
+        self._also()
         self._event.set()
         self._event = asyncio.Event()
 

@@ -28,7 +28,8 @@ def add_place(system: System, place: str, is_router: bool = False) -> None:
 
 def rewire(system: System, before: Wiring, wanted: Wiring) -> None:
     present = system.places()
-    gone, fresh = present - wanted.places - {SERVER}, wanted.cables - before.cables
+    gone = {place for place in present - wanted.places if not place.startswith(SERVER)}
+    fresh = wanted.cables - before.cables
     if before.accesses - wanted.accesses and HOSTS in present - gone:
         switches.set_accesses(system, before.accesses, before.accesses & wanted.accesses)
     lines: dict[str, list[str]] = defaultdict(list)

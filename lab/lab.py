@@ -1,11 +1,9 @@
 """A topology in network namespaces, run by the same processes and enrolment as in production."""
 
 import contextlib
-import errno
 import fcntl
 import os
 import shutil
-import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,18 +12,16 @@ from typing import Any
 
 from pqslice.common.errors import BadInput, NotFound, PqsliceError, Unavailable, printable
 from pqslice.common.files import private_directory, write_private
-from pqslice.common.secret import Secret
 from pqslice.controller import requirements
 from pqslice.controller.client import LABS, Client, Login, path_of
 from pqslice.controller.protocol import Record
-from pqslice.controller.settings import API_PORT
 from pqslice.controller.topology.model import Json, Topology
 from pqslice.controller.topology.values import suggestion
-from pqslice.lab import builder, switches
+from pqslice.lab import builder, servers, switches
+from pqslice.lab.servers import PQSLICE
 from pqslice.lab.system import System, end
-from pqslice.lab.wiring import HOSTS, MANAGEMENT_PREFIX, SERVER, SERVER_ADDRESS, Wiring, wire
+from pqslice.lab.wiring import HOSTS, SERVER, Wiring, wire
 
-PQSLICE = (sys.executable, "-P", "-m", "pqslice.controller")
 NODE_PROCESSES = ("ovs", "engine", "controller")
 SECONDS_FOR_PORTS = 15
 
@@ -33,7 +29,7 @@ SECONDS_FOR_PORTS = 15
 class Notes(Record):
     """What the lab has built so far."""
 
-    port: int
+    ports: dict[str, int]  # of each server's API
     backend: str
     revision: int = -1
     numbers: dict[str, int] = {}  # of every node that it ever had
@@ -65,7 +61,9 @@ class Lab:
     def client(self) -> "contextlib.closing[Client]":
         return contextlib.closing(Client(self.login))
 
-    def up(self, topology: Topology, backend: str, timeout: float, progress: Callable[[str], None]) -> None:
+    def up(
+        self, topology: Topology, backend: str, timeout: float, progress: Callable[[str], None], server_count: int = 1
+    ) -> None:
         """Takes itself down again if it fails."""
         private_directory(LABS)
         try:
@@ -75,7 +73,8 @@ class Lab:
             raise PqsliceError(f"the lab `{self.system.name}` exists already; {cure}") from None
         try:
             progress("starting the server")
-            self._create_server(backend)
+            self._save(Notes(ports=servers.create(self.system, server_count), backend=backend))
+            self._log_in()
             with self.client() as client:
                 client.call("PUT", path_of("topology"), topology.declared())
             progress("building the network and joining the nodes")
@@ -145,22 +144,27 @@ class Lab:
             }
             for key, tenant in wiring.tenants.items()
         }
-        server = {
-            "netns": system.namespace(SERVER),
-            "pid": system.pid(SERVER, "server"),
-            "directory": str(system.home(SERVER)),
+        running = {
+            place[1:]: {
+                "url": f"http://127.0.0.1:{port}",
+                "netns": system.namespace(place),
+                "pid": system.pid(place, "server"),
+                "directory": str(system.home(place)),
+            }
+            for place, port in self.notes.ports.items()
         }
         return {
             "url": login.url,
             "token": login.token.reveal().decode(),
-            "server": server,
+            "server": running["server"],
+            "servers": running,
             "nodes": nodes,
             "endpoints": endpoints,
         }
 
     def place_of(self, target: str, nodes_only: bool = False) -> str:
         wiring = self.notes.wiring
-        places = {"server": SERVER} | {name: name for name in wiring.uplinks}
+        places = {each[1:]: each for each in self.notes.ports} | {name: name for name in wiring.uplinks}
         if not nodes_only:
             places = {name: name for name in wiring.routers} | places | {k: t.place for k, t in wiring.tenants.items()}
         if target not in places:
@@ -172,14 +176,16 @@ class Lab:
         place = self.place_of(target, nodes_only=True)
         for each in reversed(_processes(place, process)):
             self.system.stop(place, each, kill)
+        self._log_in()
 
     def start(self, target: str, process: str | None) -> None:
         place = self.place_of(target, nodes_only=True)
         for each in _processes(place, process):
-            if place != SERVER:
+            if each != "server":
                 self._start_on_node(place, each, self.notes.backend)
-            elif not self.system.pid(SERVER, "server"):
-                self._start_server(_listener(self.notes.port))
+            elif not self.system.pid(place, "server"):
+                servers.start(self.system, place, self.notes.ports[place])
+        self._log_in()
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
@@ -197,33 +203,12 @@ class Lab:
         write_private(self._notes_file, notes.model_dump_json().encode())
         return notes
 
-    def _create_server(self, backend: str) -> None:
-        system = self.system
-        builder.add_place(system, SERVER)
-        system.ip(SERVER, [f"address add {SERVER_ADDRESS}/{MANAGEMENT_PREFIX} dev {builder.BRIDGE}"])
-        system.run(SERVER, *PQSLICE, "init", "--advertise", str(SERVER_ADDRESS))
-        try:
-            listener = _listener(API_PORT)
-        except PqsliceError:
-            listener = _listener(0)
-        port, token = listener.getsockname()[1], (system.home(SERVER) / "state/server/admin.token").read_bytes()
-        self._save(Notes(port=port, backend=backend))
-        Login(f"http://127.0.0.1:{port}", Secret(token.strip())).save(self._login_file)
-        Login(f"unix://{system.home(SERVER)}/api.sock", Secret(token.strip())).save(system.inside_login)
-        self._start_server(listener)
-
-    def _start_server(self, listener: socket.socket) -> None:
-        """The API's socket is made out here and handed in, as a service manager would."""
-        with listener:
-            serve = self.system.inside(SERVER, *PQSLICE, "serve", "--listen", f"fd://{listener.fileno()}")
-            self.system.start(SERVER, "server", serve, keep=[listener.fileno()])
-        try:
-            with self.client() as client:
-                client.get("/readyz")
-        except Unavailable:
-            time.sleep(0.5)
-            self.system.require_running(SERVER, "server")
-            raise
+    def _log_in(self) -> None:
+        """To the first server that is running."""
+        system, ports = self.system, self.notes.ports
+        place = next((each for each in ports if system.pid(each, "server")), SERVER)
+        Login(f"http://127.0.0.1:{ports[place]}", servers.token(system)).save(self._login_file)
+        Login(f"unix://{system.home(place)}/api.sock", servers.token(system)).save(system.inside_login)
 
     def _build(self, client: Client, notes: Notes, topology: Topology, status: Json) -> Notes:
         numbers = dict(notes.numbers)
@@ -279,17 +264,8 @@ def _looks() -> Iterator[None]:
         time.sleep(min(3, 3 * (time.monotonic() - started)))
 
 
-def _listener(port: int) -> socket.socket:
-    try:
-        return socket.create_server(("127.0.0.1", port), backlog=1024)
-    except OSError as error:
-        if error.errno != errno.EADDRINUSE:
-            raise
-        raise PqsliceError(f"something else has taken the lab's port, {port}; stop that first") from None
-
-
 def _processes(place: str, chosen: str | None) -> tuple[str, ...]:
-    own = ("server",) if place == SERVER else NODE_PROCESSES
+    own = ("server",) if place.startswith(SERVER) else NODE_PROCESSES
     if chosen not in (None, *own):
         raise BadInput(f"there is no process `{printable(chosen or '')}` there; it has {', '.join(own)}")
     return (chosen,) if chosen else own

@@ -11,7 +11,7 @@ from pqslice.controller.protocol import Record
 from pqslice.controller.topology.model import Link, Node, Topology
 
 # Link-local, so that they cannot meet a topology's addresses.
-SERVER_ADDRESS = ip_address("169.254.128.1")
+SERVER_ADDRESS, FURTHER_SERVERS = ip_address("169.254.128.1"), ip_address("169.254.255.0")
 MANAGEMENT_PREFIX, MANAGEMENT_PORT = 17, "pqs-mgmt"
 _ROUTERS = {4: ip_address("169.254.0.0"), 6: ip_address("fe80::1:0")}
 OPEN_NETWORK_MTU = 9000

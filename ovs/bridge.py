@@ -109,6 +109,10 @@ class Bridge:
             ]
         )
 
+    async def delete(self) -> None:
+        ours = [uuid for uuid, row in self._tables["Bridge"].items() if row["name"] == BRIDGE]
+        await self._apply([_mutate("Open_vSwitch", [], ["bridges", "delete", ["uuid", uuid]]) for uuid in ours])
+
     async def add_ports(self, wanted: Mapping[str, Port]) -> None:
         operations: list[Row] = []
         own = self.own_ports

@@ -67,3 +67,37 @@ def bandwidth(
             ["case", "target Mbit/s", "got Mbit/s", "ratio"], (list(row.values()) for row in result["results"])
         ),
     )
+
+
+@app.command(epilog=examples("sudo pqslice bench keys", "sudo pqslice bench keys --quick --json"))
+def keys(quick: Quick = False, backend: BackendOption = Backend.AUTO) -> None:
+    """Key 100 and 1,000 tunnels, and rekey them under traffic, beside strongSwan's child SAs."""
+    from pqslice.lab.bench.keys import measure
+
+    with progress("starting") as update:
+        result = measure([100] if quick else [100, 1000], backend.value, 1 if quick else 3, update)
+
+    def for_people() -> None:
+        columns = ["tunnels", "keyed_by", "up_seconds", "rekey_seconds", "memory_mb", "frames", "lost"]
+        table(
+            [each.replace("_", " ") for each in columns],
+            ([row.get(key) for key in columns] for row in result["results"]),
+        )
+        for each in result["missing"]:
+            say(f"Missing: {each}")
+
+    show(result, for_people)
+
+
+@app.command(epilog=examples("sudo pqslice bench scale", "sudo pqslice bench scale --quick --json"))
+def scale(quick: Quick = False, backend: BackendOption = Backend.AUTO) -> None:
+    """A controller's time, memory and idle load at 100 and 1,000 tunnels, and the cost of one more slice."""
+    from pqslice.lab.bench.scale import measure
+
+    with progress("starting") as update:
+        effort = (5, 4) if quick else (21, 120)  # additions, and seconds of idling
+        result = measure([100, 1000], backend.value, *effort, update)
+    growth = {key: f"{ratio} times" for key, ratio in result["growth"].items()}
+    columns = list(result["results"][0])
+    rows = ([row.get(key) for key in columns] for row in [*result["results"], growth])
+    show(result, lambda: table([each.replace("_", " ") for each in columns], rows))

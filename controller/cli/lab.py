@@ -25,7 +25,7 @@ class Backend(StrEnum):
     ENGINE = "engine"
 
 
-Node = Annotated[str, typer.Argument(metavar="NODE", help="A node, or `server`.")]
+Node = Annotated[str, typer.Argument(metavar="NODE", help="A node; or `server`, `server2` and so on.")]
 Process = Annotated[str | None, typer.Argument(metavar="[PROCESS]", help="controller, engine or ovs. Default: all.")]
 BackendOption = Annotated[Backend, typer.Option(case_sensitive=False, help="For every node.")]
 
@@ -44,6 +44,7 @@ def up(
         Path, typer.Argument(metavar="FILE", readable=False, help="Or two-dpus, sixteen-slices or leaf-spine.")
     ],
     backend: BackendOption = Backend.AUTO,
+    servers: Annotated[int, typer.Option(min=1, max=7, help="More than one share a RAFT cluster.")] = 1,
     timeout: Timeout = 120,
 ) -> None:
     """Build a topology, and return once every tunnel is up."""
@@ -55,7 +56,7 @@ def up(
         note(each)
     lab = _lab()
     with progress("starting") as update:
-        lab.up(topology, backend.value, timeout, update)
+        lab.up(topology, backend.value, timeout, update, servers)
     info = lab.info()
     sizes = f"{len(info['nodes'])} nodes and {len(info['endpoints'])} endpoints"
     show(info | {"notes": notes}, f"The lab is up, with {sizes}. Its API is at {info['url']}.")

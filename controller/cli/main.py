@@ -18,6 +18,7 @@ from pqslice.controller.cli import (
     nodes,
     observing,
     servers,
+    service,
     slices,
     topology,
 )
@@ -30,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for part in (topology, observing, slices, nodes, access, daemons, servers, backups, machine, lab, bench):
+for part in (topology, observing, slices, nodes, access, daemons, service, servers, backups, machine, lab, bench):
     app.add_typer(part.app)
 
 

@@ -32,7 +32,7 @@ class Duties:
     async def run(self) -> NoReturn:
         service, allowance, last_complaint = self._service, Allowance(WRITES_PER_SECOND, BURST), ""
         while True:
-            revision, complaint = service.state.revision, ""
+            revision, assessments, complaint = service.state.revision, service.assessed.count, ""
             try:
                 self._nodes.refresh_credentials()
                 if service.store.ready:
@@ -41,10 +41,10 @@ class Duties:
                 if (complaint := cause(error)) != last_complaint:
                     log.warning("%s", complaint)
             last_complaint = complaint
-            if service.state.revision == revision:
-                await service.assessed.next()
-            else:
+            if service.state.revision != revision:
                 await asyncio.sleep(allowance.spend(1))
+            elif service.assessed.count == assessments:
+                await service.assessed.next()
 
     async def _write(self) -> None:
         service, store = self._service, self._service.store

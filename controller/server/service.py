@@ -42,12 +42,12 @@ class Outcome(Generic[Result]):
 
 class Service:
     def __init__(self) -> None:
-        self.stored = Changes()
+        self._heard = Nudge()
+        self.stored = Changes(self._heard)
         self.assessed = Changes()
         self.store, self.journal = Store(self.stored), Journal()
         self.presences: dict[str, Presence] = {}
         self._started = time.monotonic()
-        self._heard = Nudge()
         self._view: View | None = None
         self._status: tuple[View, Status] | None = None
         self._assessor, self._assessor_good_until = health.Assessor(), 0.0
@@ -123,7 +123,6 @@ class Service:
         (result, changes, concerned, is_audited), state = await self.store.change(whole, dry_run, in_any_format)
         if is_audited and not dry_run:
             log.info("%s %s", action, target, extra={"actor": caller.name, "revision": state.revision})
-        self._heard()
         return Outcome(result, changes, state, concerned)
 
     async def keep_assessing(self) -> NoReturn:

@@ -56,7 +56,7 @@ class KernelBackend:
     async def prepare(self, forwarding: Forwarding) -> Capability:
         site = self._site
         present = {each for each in await self._xfrm.policies() if each.priority == plan.GUARD_PRIORITY}
-        missing = plan.guards(site) - present
+        missing = plan.guards(site.vxlan_port) - present
         repaired = len(missing) if self._capability else 0
         for guard in missing:
             await self._xfrm.put_policy(guard)

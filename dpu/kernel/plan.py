@@ -89,10 +89,10 @@ def by_tag(states: Iterable[State], policies: Iterable[Policy]) -> dict[int, Ins
     return dict(found)
 
 
-def guards(site: Site) -> set[Policy]:
+def guards(vxlan_port: int) -> set[Policy]:
     """Stop plaintext on our VXLAN port both ways. They stay for good, also if the uplink goes down."""
     directions: list[Direction] = ["in", "out"]
-    return {Policy(way, version, site.vxlan_port, GUARD_PRIORITY) for way in directions for version in (4, 6)}
+    return {Policy(way, version, vxlan_port, GUARD_PRIORITY) for way in directions for version in (4, 6)}
 
 
 def anchors(site: Site, device: int) -> list[Policy]:

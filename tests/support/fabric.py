@@ -48,22 +48,22 @@ class Fabric:
 
     @classmethod
     @contextlib.contextmanager
-    def up(cls, topology, backend="engine"):
+    def up(cls, topology, backend="engine", servers=1):
         fabric = cls(unique_name())
-        fabric.lab.up(read_topology(json.dumps(topology).encode()), backend, 3 * PATIENCE, lambda _: None)
+        fabric.lab.up(read_topology(json.dumps(topology).encode()), backend, 3 * PATIENCE, lambda _: None, servers)
         try:
-            with fabric.client(fabric.lab.login.token.reveal().decode()) as fabric.api:
+            with fabric.client() as fabric.api:
                 yield fabric
             assert "Traceback" not in fabric.logs(), fabric.logs()
             assert fabric.was_damaged or "put right" not in fabric.logs(), fabric.logs()
         finally:
             fabric.lab.down()
 
-    def client(self, token):
+    def client(self, token=None, server=None):
+        token = token or self.lab.login.token.reveal().decode()
+        url = self.lab.info()["servers"][server]["url"] if server else self.lab.login.url
         headers = {"Authorization": f"Bearer {token}"}
-        return httpx.Client(
-            base_url=self.lab.login.url + "/api/v1", headers=headers, timeout=4 * PATIENCE, trust_env=False
-        )
+        return httpx.Client(base_url=url + "/api/v1", headers=headers, timeout=4 * PATIENCE, trust_env=False)
 
     def cli(self, *arguments, **options):
         return pqslice(*arguments, PQSLICE_LAB=self.system.name, **options)

@@ -1,0 +1,83 @@
+"""Commands that put pqslice under systemd, and take it off a machine."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from pqslice.controller import requirements, settings
+from pqslice.controller.cli.daemons import Config, StateDir
+from pqslice.controller.cli.output import Yes, confirm, examples, invocation, say, show
+
+app = typer.Typer()
+
+
+class Role(StrEnum):
+    SERVER = "server"
+    NODE = "node"
+
+
+@app.command(epilog=examples("sudo pqslice install node", "pqslice install server --dry-run"))
+def install(
+    role: Annotated[Role, typer.Argument(case_sensitive=False, help="A machine may have both.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the units, and change nothing.")] = False,
+    state_dir: StateDir = None,
+) -> None:
+    """Write the systemd units, and start them now and at each boot. It can be repeated."""
+    import asyncio
+
+    from pqslice.controller.support import installation
+
+    chosen = settings.load(state_dir=state_dir)
+    texts = installation.unit_files(role.value, chosen)
+    if dry_run:
+        show({"changed": False, "units": texts}, "\n".join(f"# {name}\n{text}" for name, text in texts.items()))
+        return
+    requirements.need_root("installing units")
+    written = asyncio.run(installation.install(role.value, chosen))
+    show({"changed": bool(written), "units": texts}, f"Running: {', '.join(texts)}.")
+
+
+@app.command(epilog=examples("sudo pqslice uninstall", "sudo pqslice uninstall --purge --yes"))
+def uninstall(
+    purge: Annotated[bool, typer.Option("--purge", help="Also delete this machine's keys, intent and store.")] = False,
+    yes: Yes = False,
+    config: Config = None,
+    state_dir: StateDir = None,
+) -> None:
+    """Stop pqslice here, and remove its units, bridge, keys, policies, addresses and queues."""
+    requirements.need_root("uninstalling")
+    import asyncio
+
+    from pqslice.controller.support import installation
+
+    chosen, removed = settings.load(config, state_dir=state_dir), []
+    confirm(f"Cut off every slice on this machine{f', and delete what is in {chosen.state_dir}' * purge}?", yes)
+
+    async def each_step() -> None:
+        async for what in installation.uninstall(chosen, purge):
+            removed.append(what)
+            if not invocation.as_json:
+                say(f"Removed {what}.")
+
+    asyncio.run(each_step())
+    show({"changed": bool(removed), "removed": removed}, "Done." if removed else "There was nothing to remove.")
+
+
+@app.command(epilog=examples("sudo pqslice guard"))
+def guard(config: Config = None, state_dir: StateDir = None) -> None:
+    """Block plaintext on our VXLAN port. Its unit runs this at boot, before Open vSwitch."""
+    requirements.need_root("blocking plaintext")
+    import asyncio
+
+    from pqslice.controller.node.disk import Disk, Memory
+    from pqslice.controller.protocol import Intent
+    from pqslice.dpu.kernel import guards
+
+    disk = Disk.of(settings.load(config, state_dir=state_dir))
+    if disk.load(Memory).backend != "kernel":
+        show({"blocked": None}, "This node has no VXLAN in the kernel, so there is nothing to block.")
+        return
+    port = disk.load(Intent).ports.vxlan
+    asyncio.run(guards.put(port))
+    show({"blocked": port}, f"Plaintext on UDP port {port} is blocked.")

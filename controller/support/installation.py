@@ -1,0 +1,111 @@
+"""Puts pqslice under systemd, and takes away all that it has put on a machine."""
+
+import contextlib
+import shutil
+import sysconfig
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from pqslice.common.errors import PqsliceError
+from pqslice.common.files import sole_owner
+from pqslice.common.tasks import run_tool
+from pqslice.controller import requirements
+from pqslice.controller.node import backends
+from pqslice.controller.node.disk import Disk, Memory
+from pqslice.controller.protocol import Intent
+from pqslice.controller.settings import Settings
+from pqslice.controller.support import units
+from pqslice.controller.support.units import Role
+from pqslice.dpu.kernel import guards
+from pqslice.dpu.links import Links, find_uplink
+from pqslice.dpu.port_rates import PortRates
+from pqslice.dpu.shaping import Shaper
+from pqslice.ovs import shield
+from pqslice.ovs.bridge import BRIDGE, Bridge
+
+UNIT_DIRECTORY = Path("/etc/systemd/system")
+
+
+def unit_files(role: Role, settings: Settings) -> dict[str, str]:
+    pqslice = shutil.which("pqslice", path=sysconfig.get_path("scripts")) or shutil.which("pqslice")
+    if pqslice is None:
+        raise PqsliceError("the pqslice program is not on the PATH; run `make setup`, or reinstall pqslice")
+    return units.render(role, settings, Path(pqslice), Path(requirements.engine_program()))
+
+
+async def install(role: Role, settings: Settings) -> list[str]:
+    """Returns the units that were written. One that is running is not restarted."""
+    if not Path("/run/systemd/system").is_dir():
+        raise PqsliceError("systemd is not running here; --dry-run prints the units, to adapt to what is")
+    if role == "node":
+        Disk.of(settings).identity()
+    elif not (settings.server_dir / "store.db").exists():
+        raise PqsliceError("this machine is no server yet; run `pqslice init`, or `pqslice server join`")
+    wanted, written = unit_files(role, settings), []
+    for name, text in wanted.items():
+        file = UNIT_DIRECTORY / name
+        if file.exists() and not units.belongs_to(file.read_text(), settings):
+            raise PqsliceError(f"{file} is of an installation with another `state_dir`; uninstall that first")
+        written += [] if file.exists() and file.read_text() == text else [name]
+    for name in written:
+        (UNIT_DIRECTORY / name).write_text(wanted[name])
+    await run_tool("systemctl", "daemon-reload")
+    await run_tool("systemctl", "enable", "--now", *wanted, timeout=300)
+    return written
+
+
+async def uninstall(settings: Settings, purge: bool) -> AsyncIterator[str]:
+    """Says each thing as it goes."""
+    files = (UNIT_DIRECTORY / name for names in units.NAMES.values() for name in names)
+    if ours := [file for file in files if file.exists() and units.belongs_to(file.read_text(), settings)]:
+        # Disabled first, or stopping the guard would stop Open vSwitch with it.
+        for verb in ("disable", "stop"):
+            await run_tool("systemctl", verb, *(file.name for file in ours), timeout=300)
+        for file in ours:
+            file.unlink()
+            yield f"the unit {file.name}"
+        await run_tool("systemctl", "daemon-reload")
+    with contextlib.ExitStack() as locks:
+        for lock, what in [
+            (settings.node_dir / "run.lock", "a controller"),
+            (settings.server_dir / "serve.lock", "a server"),
+        ]:
+            if lock.parent.exists():
+                locks.enter_context(sole_owner(lock, what))
+        async for each in _take_down_data_path(settings):
+            yield each
+        for directory in (settings.node_dir, settings.server_dir, settings.run_dir / "unsaved") if purge else ():
+            if directory.exists():
+                shutil.rmtree(directory)
+                yield str(directory)
+
+
+async def _take_down_data_path(settings: Settings) -> AsyncIterator[str]:
+    """Whatever forwards goes before whatever protects."""
+    disk = Disk.of(settings)
+    memory, ports = disk.load(Memory), disk.load(Intent).ports
+    if memory.node is None or memory.backend is None:
+        return
+    async with Links.open() as links, Bridge.open(settings.ovs_run_dir, lambda: None) as bridge:
+        present = await links.all()
+        for name, attached in bridge.own_ports.items():
+            if not attached.port.type and name in present:
+                await links.set(present[name], up=False)
+        await bridge.delete()
+        yield f"the bridge {BRIDGE}; its tenants' ports are down"
+        await backends.clear(memory.backend, await backends.site_of(memory.node, "", ports, settings))
+        # A node that is on the engine now may have been on the kernel before, or may have no IPsec at all.
+        with contextlib.suppress(*([] if memory.backend == "kernel" else [PqsliceError])):
+            await guards.remove()
+        await shield.drop_at_ingress(())
+        yield "the keys and the block policies"
+        for link in (await links.all()).values():
+            await links.place_addresses(link, ())
+        await links.route_pools({})
+        with contextlib.suppress(PqsliceError):  # the uplink may have gone
+            uplink = find_uplink(present, memory.node.address, memory.node.uplink)
+            await Shaper(uplink.name).apply(None, {})
+            if uplink.switch_id:
+                await PortRates(uplink.name).apply({})
+        yield "the tunnel addresses, routes and queues"
+    disk.save(Memory())

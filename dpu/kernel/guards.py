@@ -1,0 +1,19 @@
+"""The block policies by themselves, for before the controller starts and for when it has gone for good."""
+
+import contextlib
+
+from pqslice.dpu.kernel import plan
+from pqslice.dpu.kernel.xfrm import Xfrm
+
+
+async def put(vxlan_port: int) -> None:
+    with contextlib.closing(Xfrm()) as xfrm:
+        for guard in plan.guards(vxlan_port):
+            await xfrm.put_policy(guard)
+
+
+async def remove() -> None:
+    with contextlib.closing(Xfrm()) as xfrm:
+        for policy in await xfrm.policies():
+            if policy.priority == plan.GUARD_PRIORITY:
+                await xfrm.delete_policy(policy)
