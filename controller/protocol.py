@@ -44,7 +44,7 @@ class Peer(Record):
 
 class RemoteEnd(Record):
     address: Address
-    macs: list[str] = []  # declared for its endpoints
+    macs: list[str] = Field(default_factory=list)  # declared for its endpoints
 
 
 class SliceIntent(Record):
@@ -144,14 +144,14 @@ class TunnelReport(Record):
     rekeys: int = 0
     exchange_seconds: float | None = None
     offload: Offload = "none"
-    traffic: Counts = {}
-    drops: Counts = {}
+    traffic: Counts = Field(default_factory=dict)
+    drops: Counts = Field(default_factory=dict)
 
 
 class SliceReport(Record):
-    endpoints: dict[Name, EndpointReport] = {}
-    tunnels: dict[Name, TunnelReport] = {}  # by peer
-    drops: Counts = {}
+    endpoints: dict[Name, EndpointReport] = Field(default_factory=dict)
+    tunnels: dict[Name, TunnelReport] = Field(default_factory=dict)  # by peer
+    drops: Counts = Field(default_factory=dict)
 
 
 class Report(Sliced):
@@ -172,9 +172,13 @@ class Report(Sliced):
     guarantee_problem: str = ""
     channels: dict[Name, str] = {}  # by peer, why there is none; empty when there is one
     slices: dict[Word, SliceReport] = {}
+    tunnels: int = 0
     sas: int = 0
     counted_at: Seconds | None = None
     drops: Counts = {}
+
+    def says_the_same_as(self, other: "Report") -> bool:
+        return self == other.model_copy(update={"clock": self.clock, "time": self.time})
 
     def key_age(self, tunnel: TunnelReport) -> float | None:
         return None if tunnel.keyed_at is None else round(max(0, self.clock - tunnel.keyed_at), 3)

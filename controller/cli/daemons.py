@@ -32,7 +32,12 @@ def advertised(text: str) -> str:
 
 def _until_signalled(daemon: Coroutine[Any, Any, None]) -> None:
     import asyncio
+    import gc
     import signal
+
+    # A full collection walks every imported module, and by default a few thousand new records start one.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
     async def supervised() -> None:
         task = asyncio.ensure_future(daemon)

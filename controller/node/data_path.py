@@ -15,7 +15,7 @@ from pqslice.controller.node.channels import Channels
 from pqslice.controller.node.disk import Disk, Memory
 from pqslice.controller.node.guarantees import Guarantees
 from pqslice.controller.node.laying_out import Inputs, Laid, Layouts
-from pqslice.controller.node.placement import EndpointId, Machine, Placement, place
+from pqslice.controller.node.placement import Machine, Placement, place, slices_using
 from pqslice.controller.node.prober import Probe, Prober
 from pqslice.controller.node.switch import Switch
 from pqslice.controller.node.tunnels import Tunnels
@@ -76,13 +76,12 @@ class DataPath:
     flow_drops: Mapping[tuple[int, str], int] = field(default_factory=dict)
     meter_drops: Mapping[int, int] = field(default_factory=dict)
     news: set[str] = field(default_factory=set)  # the slices whose reports are out of date
-    audits: Rhythm = field(default_factory=lambda: Rhythm(shortest=1, per_second=100))  # of tunnels
+    audits: Rhythm = field(default_factory=lambda: Rhythm(shortest=1, per_second=70))  # of tunnels
     inspections: Rhythm = field(default_factory=lambda: Rhythm(shortest=2, per_second=300))  # of flows
 
     def __post_init__(self) -> None:
         self._planner, self._layouts = wanted.Planner(self.name), Layouts()
         self._plan: _Plan | None = None
-        self._endpoint_ports: tuple[Placement, Mapping[str, int], Mapping[EndpointId, int]] | None = None
 
     async def run(self, current: Callable[[], Intent | None], done: Callable[[], None]) -> None:
         """Until `current` returns None, which says that the node's own settings have changed."""
@@ -139,7 +138,9 @@ class DataPath:
                 self.nudge()
         if intent.revision != last.intent.revision:
             log.info("applied", extra={"revision": intent.revision})
-        self.news.update(looked_at, (each.slice for each in changed_keys(last.placement.unplaced, placement.unplaced)))
+        self.news.update(
+            looked_at, slices_using(set(changed_keys(last.placement.unplaced, placement.unplaced)), intent)
+        )
         self.applied = Applied(intent, facts, machine, placement, port_problems, tunnels, laid, self.memory)
 
     def _plan_for(self, intent: Intent) -> _Plan:
@@ -231,12 +232,9 @@ class DataPath:
         self, plan: _Plan, tunnels: Mapping[TunnelId, WantedTunnel], placement: Placement, problems: Mapping[str, str]
     ) -> list[str]:
         numbers = {name: number for name, number in self.switch.numbers.items() if name not in problems}
-        known = self._endpoint_ports
-        if not known or known[0] is not placement or known[1] != numbers:
-            attached = {each: numbers[name] for each, name in placement.interfaces.items() if name in numbers}
-            known = self._endpoint_ports = placement, numbers, attached
+        attached = {port: numbers[name] for port, name in placement.interfaces.items() if name in numbers}
         carriers = {name: numbers[name] for name in plan.carriers if name in numbers}
-        inputs, keys = Inputs(plan.intent, self.memory, tunnels, known[2], carriers), self.tunnels
+        inputs, keys = Inputs(plan.intent, self.memory, tunnels, attached, carriers), self.tunnels
         return self._layouts.update(inputs, keys.keyed, keys.take_news(), keys.surprises)
 
     async def _place_addresses(self, intent: Intent, machine: Machine) -> None:

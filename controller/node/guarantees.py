@@ -7,7 +7,7 @@ import time
 from pqslice.common.errors import PqsliceError
 from pqslice.controller.node.disk import Memory
 from pqslice.controller.node.placement import Placement
-from pqslice.controller.protocol import Intent
+from pqslice.controller.protocol import Intent, SliceIntent
 from pqslice.dpu.port_rates import PortRates
 from pqslice.dpu.shaping import Shaper
 
@@ -33,10 +33,8 @@ class Guarantees:
             # Offloaded packets never meet a queue of the kernel's.
             await self._shaper.apply(None if offloaded else intent.uplink_capacity, rates)
             if offloaded:
-                ports: dict[int, set[str]] = {number: set() for number, rate in rates.items() if rate}
-                for endpoint, interface in placement.interfaces.items():
-                    ports.get(numbers[endpoint.slice], set()).add(interface)
-                await self._port_rates.apply({n: (rates[n], frozenset(ports[n])) for n in ports})
+                parts = {numbers[each]: part for each, part in intent.slices.items() if rates.get(numbers[each])}
+                await self._port_rates.apply({n: (rates[n], _interfaces(part, placement)) for n, part in parts.items()})
             elif intent.uplink_capacity:
                 self.queued = True
             else:
@@ -45,3 +43,9 @@ class Guarantees:
             self.problem, self._good_until = str(error), time.monotonic() + RETRY_SECONDS
         if not any(rates.values()):
             self.problem = ""
+
+
+def _interfaces(part: SliceIntent, placement: Placement) -> frozenset[str]:
+    return frozenset(
+        placement.interfaces[each.port] for each in part.endpoints.values() if each.port in placement.interfaces
+    )

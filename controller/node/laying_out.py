@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pqslice.common.derived import Derived, changed_keys
 from pqslice.controller.node import wanted
 from pqslice.controller.node.disk import Memory
-from pqslice.controller.node.placement import EndpointId
+from pqslice.controller.node.placement import slices_using
 from pqslice.controller.node.wanted import Keyed, TunnelId, WantedTunnel
 from pqslice.controller.protocol import Intent, SliceIntent
 from pqslice.ovs import layout
@@ -17,7 +17,7 @@ class Inputs:
     intent: Intent
     memory: Memory
     tunnels: Mapping[TunnelId, WantedTunnel]
-    endpoint_ports: Mapping[EndpointId, int]  # OpenFlow numbers, of those that are attached
+    endpoint_ports: Mapping[str, int]  # OpenFlow numbers of those that are attached, by the endpoints' names for them
     carrier_ports: Mapping[str, int]
 
 
@@ -41,7 +41,7 @@ class Layouts:
         """Returns the slices that it looked at."""
 
         def lay_out(slice_id: str, part: SliceIntent) -> Laid:
-            ports = {name: now.endpoint_ports.get(EndpointId(slice_id, name)) for name in part.endpoints}
+            ports = {name: now.endpoint_ports.get(each.port) for name, each in part.endpoints.items()}
             endpoints = {
                 name: wanted.endpoint_layout(part.endpoints[name], port) for name, port in ports.items() if port
             }
@@ -57,5 +57,5 @@ class Layouts:
 
         last, self._last = self._last or now, now
         moved = [each.slice for each in changed_keys(last.tunnels, now.tunnels)]
-        moved += [each.slice for each in changed_keys(last.endpoint_ports, now.endpoint_ports)]
+        moved += slices_using(set(changed_keys(last.endpoint_ports, now.endpoint_ports)), now.intent)
         return self._laid.update(now.intent.slices, lay_out, (now.carrier_ports, surprises), [*moved, *rekeyed])

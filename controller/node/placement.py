@@ -1,8 +1,7 @@
 """Which interface serves each endpoint, and which may not. Pure."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from pqslice.controller.protocol import EndpointReport, Intent
 from pqslice.controller.topology.model import Endpoint
@@ -10,11 +9,6 @@ from pqslice.dpu.devlink import DevlinkPort
 from pqslice.dpu.links import Interface, Link
 from pqslice.dpu.representors import VF
 from pqslice.ovs.bridge import BRIDGE, Attached, Port
-
-
-class EndpointId(NamedTuple):
-    slice: str
-    name: str
 
 
 @dataclass(frozen=True)
@@ -28,33 +22,40 @@ class Machine:
 
 @dataclass
 class Placement:
-    interfaces: dict[EndpointId, str] = field(default_factory=dict)
-    unplaced: dict[EndpointId, EndpointReport] = field(default_factory=dict)
+    # By the name that endpoints give their port, of which thousands may share one.
+    interfaces: dict[str, str] = field(default_factory=dict)
+    unplaced: dict[str, EndpointReport] = field(default_factory=dict)
     ports: dict[str, Port] = field(default_factory=dict)
     mtus: dict[str, int] = field(default_factory=dict)  # of the ports that we did not make
     addresses: dict[str, tuple[Interface, ...]] = field(default_factory=dict)  # of those that we did
 
 
 def place(intent: Intent, machine: Machine) -> Placement:
+    widest: dict[str, tuple[int, Endpoint]] = {}
+    for part in intent.slices.values():
+        for endpoint in part.endpoints.values():
+            if endpoint.port not in widest or widest[endpoint.port][0] < part.mtu:
+                widest[endpoint.port] = part.mtu, endpoint
     placement, asked_as = Placement(), dict[str, str]()
-    looked_up: dict[tuple[str, str], str | EndpointReport] = {}  # a port may carry thousands of VLANs
-    for slice_id, part in intent.slices.items():
-        for name, endpoint in part.endpoints.items():
-            if (key := (endpoint.type, endpoint.port)) not in looked_up:
-                looked_up[key] = _interface(endpoint, machine)
-            found = looked_up[key]
-            if isinstance(found, str) and asked_as.setdefault(found, endpoint.port) != endpoint.port:
-                found = _down(f"{endpoint.port} is the same interface as {asked_as[found]}; call it by one name")
-            if isinstance(found, EndpointReport):
-                placement.unplaced[EndpointId(slice_id, name)] = found
-                continue
-            placement.interfaces[EndpointId(slice_id, name)] = found
-            if endpoint.type == "internal":
-                placement.ports[found] = Port("internal", mtu=part.mtu, mac=endpoint.mac)
-                placement.addresses[found] = endpoint.ip or ()
-            elif part.mtu > placement.mtus.get(found, 0):
-                placement.ports[found], placement.mtus[found] = Port(), part.mtu
+    for port, (mtu, endpoint) in widest.items():
+        found = _interface(endpoint, machine)
+        if isinstance(found, str) and asked_as.setdefault(found, port) != port:
+            found = _down(f"{port} is the same interface as {asked_as[found]}; call it by one name")
+        if isinstance(found, EndpointReport):
+            placement.unplaced[port] = found
+            continue
+        placement.interfaces[port] = found
+        if endpoint.type == "internal":
+            placement.ports[found] = Port("internal", mtu=mtu, mac=endpoint.mac)
+            placement.addresses[found] = endpoint.ip or ()
+        else:
+            placement.ports[found], placement.mtus[found] = Port(), mtu
     return placement
+
+
+def slices_using(ports: Collection[str], intent: Intent) -> list[str]:
+    slices = intent.slices.items() if ports else ()
+    return [key for key, part in slices if any(endpoint.port in ports for endpoint in part.endpoints.values())]
 
 
 def _down(reason: str) -> EndpointReport:

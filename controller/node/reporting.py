@@ -6,7 +6,6 @@ from typing import Any
 
 from pqslice.common.derived import Derived
 from pqslice.controller.node.data_path import DataPath
-from pqslice.controller.node.placement import EndpointId
 from pqslice.controller.node.wanted import TunnelId, WantedTunnel
 from pqslice.controller.protocol import EndpointReport, SliceIntent, SliceReport, Trouble, TunnelReport
 from pqslice.controller.topology.units import format_duration
@@ -29,7 +28,7 @@ class Reporter:
             metered = path.meter_drops.get(applied.memory.slices.given[slice_id])
             ids = [TunnelId(slice_id, peer) for peer in part.tunnels]
             return SliceReport(
-                endpoints={name: _endpoint(path, EndpointId(slice_id, name)) for name in part.endpoints},
+                endpoints={name: _endpoint(path, each.port) for name, each in part.endpoints.items()},
                 tunnels={
                     each.peer: _tunnel(path, each, applied.tunnels[each], channels.get(each.peer, "")) for each in ids
                 },
@@ -50,7 +49,8 @@ class Reporter:
             "guarantee_problem": path.guarantees.problem,
             "channels": channels,
             "slices": self._slices.values,
-            "sas": sum(len(each.inbound) + bool(each.outbound) for each in state.tunnels.values()),
+            "tunnels": len(applied.tunnels),
+            "sas": path.tunnels.sas,
             "counted_at": path.tunnels.read_at,
             "drops": drops.get(0, {}) | dict(state.drops),
         }
@@ -63,11 +63,11 @@ class Reporter:
         return self._drops[1]
 
 
-def _endpoint(path: DataPath, endpoint: EndpointId) -> EndpointReport:
+def _endpoint(path: DataPath, port: str) -> EndpointReport:
     applied = path.applied
-    if endpoint in applied.placement.unplaced:
-        return applied.placement.unplaced[endpoint]
-    interface = applied.placement.interfaces[endpoint]
+    if port in applied.placement.unplaced:
+        return applied.placement.unplaced[port]
+    interface = applied.placement.interfaces[port]
     if problem := applied.port_problems.get(interface):
         return EndpointReport(state="down", reason=problem, interface=interface)
     function = applied.machine.functions.get(interface) if applied.machine else None

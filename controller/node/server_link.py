@@ -15,7 +15,7 @@ from pqslice.controller.protocol import Certified, Intent, Refused, Report, Trac
 from pqslice.controller.settings import NODE_PORT, host_and_port
 from pqslice.pqc.tls import Channel, Endpoint, Untimely
 
-REPORTING_SHARE, REPORTING_BURST = 0.1, 0.3  # of the node's time, and in seconds
+REPORTING_SHARE, REPORTING_BURST = 0.2, 0.5  # of the node's time, and in seconds
 
 
 class Node(Protocol):
@@ -105,12 +105,14 @@ class _Link:
                     raise PqsliceError(printable(message.reason, 300))
 
     async def _tell(self, channel: Channel) -> NoReturn:
-        allowance, sent = Allowance(REPORTING_SHARE, REPORTING_BURST), None
+        allowance, heartbeat = Allowance(REPORTING_SHARE, REPORTING_BURST), 0.0
+        sent: Report | None = None
         while True:
-            started = time.thread_time()
-            earlier, sent = sent, self._node.report()
-            protocol.send(channel, sent.since(earlier))
+            started, report = time.thread_time(), self._node.report()
+            if time.monotonic() >= heartbeat or not sent or not report.says_the_same_as(sent):
+                protocol.send(channel, report.since(sent))
+                sent, heartbeat = report, time.monotonic() + protocol.HEARTBEAT
             rest = allowance.spend(time.thread_time() - started)
             await channel.drain()
             await asyncio.sleep(min(protocol.HEARTBEAT, max(0.002, rest)))
-            await self.report_soon.wait(protocol.HEARTBEAT)
+            await self.report_soon.wait(max(0, heartbeat - time.monotonic()))

@@ -51,7 +51,7 @@ class Tunnels:
         self.keyed: dict[int, Keyed] = {}  # by tag
         self.active: dict[TunnelId, WantedTunnel] = {}
         self.refused: dict[TunnelId, str] = {}
-        self.state, self.read_at = BackendState(), 0.0
+        self.state, self.read_at, self.sas = BackendState(), 0.0, 0
         self.history: dict[TunnelId, History] = defaultdict(History)
         self.surprises = 0  # grows whenever `keyed` changes other than by an exchange
 
@@ -196,7 +196,7 @@ class Tunnels:
     def _forget(self) -> None:
         for tunnel_id in list(self.active):
             self._stop_keying(tunnel_id)
-        self._wanted, self._held, self.state = {}, None, BackendState()
+        self._wanted, self._held, self.state, self.sas = {}, None, BackendState(), 0
         self.keyed, self.surprises = {}, self.surprises + bool(self.keyed)
 
     async def _read(self) -> None:
@@ -208,6 +208,7 @@ class Tunnels:
             for tag, sa in sas.items()
         }
         self.surprises += self.keyed != known
+        self.sas = len(sas) + sum(len(found.inbound) for found in self.state.tunnels.values())
 
     async def _carry_out(self, peer: str, actions: list[Action]) -> None:
         by_slice: dict[str | None, list[Action]] = defaultdict(list)

@@ -5,14 +5,17 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import TypeVar
 
 from pqslice.common.derived import changed_keys
 from pqslice.common.tasks import Changes
 from pqslice.controller.protocol import Record
 from pqslice.controller.server.state import State
-from pqslice.controller.server.status import Status, TunnelStatus
+from pqslice.controller.server.status import Status
 
 KEPT = 10_000
+
+Part = TypeVar("Part")
 
 
 class Event(Record):
@@ -42,11 +45,10 @@ class Journal:
 
     def record(self, before: Snapshot, after: Snapshot) -> None:
         now, last = datetime.now(UTC), self.last
-        tenants = {each.name: each.tenant for snapshot in (before, after) for each in snapshot.status.slices}
         for event in _differences(before, after):
             self.last += 1
             stamped = event.model_copy(update={"id": self.id_of(self.last), "time": now})
-            self._events.append((stamped, tenants.get(event.slice or "")))
+            self._events.append((stamped, _tenant_of(event.slice or "", after.state, before.state)))
         if self.last != last:
             self.grown.announce()
 
@@ -67,7 +69,12 @@ class Journal:
         return [self._events[index] for index in range(position - self.last, 0)]
 
 
-def _not_among(these: list[TunnelStatus], others: list[TunnelStatus]) -> list[TunnelStatus]:
+def _tenant_of(name: str, *states: State) -> str | None:
+    found = (each.slices[name].spec.resolved(each.shared.spec.defaults) for each in states if name in each.slices)
+    return next((entry.tenant for entry in found), None)
+
+
+def _not_among(these: list[Part], others: list[Part]) -> list[Part]:
     """One that was not judged again is the same object."""
     known = set(map(id, others))
     return [each for each in these if id(each) not in known]
@@ -99,8 +106,8 @@ def _differences(before: Snapshot, after: Snapshot) -> Iterator[Event]:
             yield Event(
                 type="tunnel.state", slice=tunnel.slice, nodes=tunnel.nodes, state=tunnel.state, message=tunnel.reason
             )
-    slices = {each.name: each.state for each in before.status.slices}
-    for entry in after.status.slices:
+    slices = {each.name: each.state for each in _not_among(before.status.slices, after.status.slices)}
+    for entry in _not_among(after.status.slices, before.status.slices):
         if slices.get(entry.name) != entry.state:
             yield Event(type="slice.state", slice=entry.name, state=entry.state, message=entry.reason)
     had, has = ({(w.code, w.slice, *w.nodes): w for w in each.status.warnings} for each in (before, after))

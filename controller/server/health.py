@@ -4,8 +4,9 @@ A warning is raised for a cause and not for what follows from it: a node that is
 lost channel or path hides the slices that cross it.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -15,7 +16,7 @@ from pqslice.controller.server import rotation
 from pqslice.controller.server.alerts import Verdict, alert, clean, some_of
 from pqslice.controller.server.slice_health import Judge, Judged
 from pqslice.controller.server.state import REVOKED
-from pqslice.controller.server.status import Alert, NodeStatus, ServerStatus, Status
+from pqslice.controller.server.status import Alert, NodeStatus, ServerStatus, SliceStatus, Status, TunnelStatus
 from pqslice.controller.server.view import View
 from pqslice.controller.topology.units import format_duration
 
@@ -50,10 +51,14 @@ class Evidence:
 
 
 class Assessor:
-    """Judges again only the slices that are not up, or of which there is news. A new one judges them all."""
+    """Judges again only the slices of which there is news. A new one judges them all."""
 
     def __init__(self) -> None:
-        self._judged: dict[str, Judged] = {}
+        # All by name. They are apart so that a status is put together without a look at each slice.
+        self._slices: dict[str, SliceStatus] = {}
+        self._tunnels: dict[str, list[TunnelStatus]] = {}
+        self._troubled: dict[str, Judged] = {}
+        self._names: dict[str, str] = {}  # by id
         self._last: tuple[View, Mapping[str, Report], Mapping[str, object]] | None = None
 
     def assess(self, evidence: Evidence) -> Status:
@@ -62,22 +67,23 @@ class Assessor:
         nodes = {name: _node(name, evidence, warnings) for name in sorted(view.topology.nodes)}
         judge = Judge(view, nodes, reports)
         for name in self._in_doubt(view, reports, nodes):
-            self._judged.pop(name, None)
-            self._judged |= {name: judge(name)} if name in view.topology.slices else {}
-        judged = [self._judged[name] for name in sorted(self._judged)]
-        servers = _servers(view, reports)
-        warnings += [*_of_the_fabric(evidence, servers), *(warning for each in judged for warning in each.warnings)]
-        warnings += _of_pairs(judged, reports) if any(each.status.state != "up" for each in judged) else ()
-        return Status.of(
-            view.state.revision,
-            sorted(warnings, key=lambda warning: warning.severity),
-            list(nodes.values()),
-            [each.status for each in judged],
-            [tunnel for each in judged for tunnel in each.tunnels],
-            servers,
-        )
+            self._troubled.pop(name, None)
+            if name not in view.topology.slices:
+                del self._slices[name], self._tunnels[name]
+                continue
+            judged, self._names[view.state.slices[name].id] = judge(name), name
+            self._slices[name], self._tunnels[name] = judged.status, judged.tunnels
+            self._troubled |= {name: judged} if judged.status.state != "up" or judged.warnings else {}
+        troubled, servers = [self._troubled[name] for name in sorted(self._troubled)], _servers(view, reports)
+        names = sorted(self._slices)
+        tunnels = list(itertools.chain.from_iterable(map(self._tunnels.__getitem__, names)))
+        warnings += [*_of_the_fabric(evidence, servers), *(warning for each in troubled for warning in each.warnings)]
+        warnings += _of_pairs(troubled, tunnels, reports)
+        warnings.sort(key=lambda warning: warning.severity)
+        summary = Status.of(view.state.revision, warnings, [*nodes.values()], [t.status for t in troubled], [], servers)
+        return summary.model_copy(update={"slices": list(map(self._slices.__getitem__, names)), "tunnels": tunnels})
 
-    def _in_doubt(self, view: View, reports: Mapping[str, Report], nodes: Mapping[str, NodeStatus]) -> Iterable[str]:
+    def _in_doubt(self, view: View, reports: Mapping[str, Report], nodes: Mapping[str, NodeStatus]) -> set[str]:
         def condition(node: NodeStatus) -> object:
             report = reports.get(node.name)
             return node.state, node.reason, report and (report.channels, report.guarantee_problem)
@@ -85,14 +91,17 @@ class Assessor:
         conditions = {name: condition(node) for name, node in nodes.items()}
         last, self._last = self._last, (view, reports, conditions)
         if not last or not view.has_the_ground_of(last[0]) or view.facts != last[0].facts:
-            return {*self._judged, *view.topology.slices}
+            return {*self._slices, *view.topology.slices}
         last_view, last_reports, last_conditions = last
-        names = {name for name, each in self._judged.items() if each.status.state != "up"}
-        names.update(changed_keys(last_view.state.slices, view.state.slices))
+        names = set(changed_keys(last_view.state.slices, view.state.slices))
         names.update(*(view.slices_on.get(node, ()) for node in changed_keys(last_conditions, conditions)))
-        pairs = ((last_reports[node], report) for node, report in reports.items() if node in last_reports)
-        if ids := {each for before, after in pairs for each in changed_keys(before.slices, after.slices)}:
-            names.update(name for name, record in view.state.slices.items() if record.id in ids)
+        for node in reports.keys() & last_reports.keys():
+            before, after = last_reports[node], reports[node]
+            reported = map(self._names.get, changed_keys(before.slices, after.slices))
+            names.update(name for name in reported if name and name in self._slices)
+            if after.applied_revision != before.applied_revision:
+                is_forward = after.applied_revision > before.applied_revision
+                names.update(self._troubled if is_forward else view.slices_on.get(node, ()))
         return names
 
 
@@ -111,7 +120,7 @@ def _node(name: str, evidence: Evidence, warnings: list[Alert]) -> NodeStatus:
     if report and report.guarantee_problem:
         warnings.append(alert("guarantee_not_enforced", f"{name}: {report.guarantee_problem}", [name]))
     stored = ("backend", "mode", "uplink", "uplink_mtu", "max_tunnels", "vfs")
-    reported = ("version", "applied_revision", "offload", "drops", "sas", "counted_at")
+    reported = ("version", "applied_revision", "offload", "drops", "tunnels", "sas", "counted_at")
     return NodeStatus(
         name=name,
         state=verdict.state,
@@ -120,7 +129,6 @@ def _node(name: str, evidence: Evidence, warnings: list[Alert]) -> NodeStatus:
         certificate_expires=expires,
         **{key: getattr(facts, key) for key in stored if facts},
         **{key: getattr(report, key) for key in reported if report},
-        tunnels=sum(len(part.tunnels) for part in report.slices.values()) if report else 0,
         offload_reason=clean(report.why_not_better if report else "") or None,
     )
 
@@ -183,14 +191,16 @@ def standings(presences: Mapping[str, Presence]) -> dict[str, rotation.Standing]
     }
 
 
-def _of_pairs(judged: list[Judged], reports: Mapping[str, Report]) -> Iterator[Alert]:
+def _of_pairs(judged: list[Judged], tunnels: list[TunnelStatus], reports: Mapping[str, Report]) -> Iterator[Alert]:
     by_pair: dict[tuple[str, str], dict[str, Verdict]] = defaultdict(dict)
     for each in judged:
         for pair, verdict in each.verdicts.items():
             by_pair[pair][each.status.name] = verdict
+    is_lossy = any(verdict.code == "probe_lost" for verdicts in by_pair.values() for verdict in verdicts.values())
+    counts = Counter(tuple(tunnel.nodes) for tunnel in (tunnels if is_lossy else ()))
     for pair, verdicts in by_pair.items():
         between, codes = " and ".join(pair), {verdict.code for verdict in verdicts.values()}
-        if codes == {"probe_lost"} and len(verdicts) > 1:
+        if codes == {"probe_lost"} and 1 < len(verdicts) == counts[pair]:
             yield alert("path_lost", f"no slice's probes pass between {between}", pair, "error")
             continue
         if "no_channel" in codes:

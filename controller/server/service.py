@@ -26,8 +26,8 @@ AUDIT_ENTRIES_KEPT = 10_000
 MOST_AUDITED_CHANGES = 50
 SECONDS_TO_RECONNECT = 6  # after our start, before a node that has not called counts as down
 # Of our time, at most: for events and those who wait, and for judging again what has not changed.
-ASSESSING_SHARE, AGEING_SHARE = 0.1, 0.02
-ASSESSING_BURST = 0.1  # seconds
+ASSESSING_SHARE, AGEING_SHARE = 0.25, 0.01
+ASSESSING_BURST = 0.5  # seconds
 
 Result = TypeVar("Result")
 

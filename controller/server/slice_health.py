@@ -1,7 +1,6 @@
 """The health of one slice and its tunnels, from the intent and what its nodes report. Pure."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from pqslice.controller.protocol import Report, SliceReport, State, TunnelReport
@@ -11,6 +10,7 @@ from pqslice.controller.server.view import View
 from pqslice.controller.topology.units import format_duration, format_rate
 
 OVERDUE_FACTOR, OVERDUE_SECONDS = 1.5, 10
+_SILENCE, _NO_END = SliceReport(), TunnelReport()
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,12 @@ class Judge:
 
     def _last_word(self, name: str, node: str) -> SliceReport:
         report = self._reports.get(node)
-        return (report and report.slices.get(self._view.state.slices[name].id)) or SliceReport()
+        return (report and report.slices.get(self._view.state.slices[name].id)) or _SILENCE
 
     def _tunnel(
         self, name: str, pair: tuple[str, str], ends: Mapping[str, TunnelReport], verdict: Verdict
     ) -> TunnelStatus:
-        view, first = self._view, next(iter(ends.values()), TunnelReport())
+        view, first = self._view, next(iter(ends.values()), _NO_END)
         security, modes = view.topology.slices[name].security, {end.offload for end in ends.values()}
         spis = [ends[node].outbound_spi if node in ends else first.inbound_spi for node in pair]
         ages = self._ages(ends)
@@ -70,7 +70,7 @@ class Judge:
             next_rekey=min(due, default=None),
             offload="packet" if modes == {"packet"} else "crypto" if modes and "none" not in modes else "none",
             bytes=[ends[node].traffic.get("tx_bytes", 0) if node in ends else 0 for node in pair],
-            drops=sum((Counter(end.drops) for end in ends.values()), Counter[str]()),
+            drops=_total(end.drops for end in ends.values()),
         )
 
     def _judge_tunnel(self, name: str, pair: tuple[str, str], ends: Mapping[str, TunnelReport]) -> Verdict:
@@ -126,7 +126,7 @@ class Judge:
             vni=record.vni,
             guarantee=self._guarantee(name) if entry.guaranteed else None,
             endpoints=endpoints,
-            drops=sum((Counter(self._last_word(name, node).drops) for node in entry.members), Counter[str]()),
+            drops=_total(self._last_word(name, node).drops for node in entry.members),
         )
 
     def _endpoint(self, name: str, key: str) -> EndpointStatus:
@@ -152,3 +152,10 @@ class Judge:
             if problem:
                 return Guarantee(rate=format_rate(entry.guaranteed), state="booked", reason=clean(f"{node}: {problem}"))
         return Guarantee(rate=format_rate(entry.guaranteed), state="enforced")
+
+
+def _total(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    total: dict[str, int] = {}
+    for cause, count in (item for each in counts for item in each.items() if item[1]):
+        total[cause] = total.get(cause, 0) + count
+    return total

@@ -73,18 +73,24 @@ class Stream:
 
     def __init__(self, fabric, name, per_second=500):
         self._taps = [Tap(fabric, f"{name}/{end}") for end in ("one", "two")]
-        self._pause, self._stop, self._label = 1 / per_second, threading.Event(), name.encode() + b"#"
+        self._pause, self._stop, self.label = 1 / per_second, threading.Event(), name.encode() + b"#"
         self._thread = threading.Thread(target=self._send)
         self.sent = 0
 
     def _send(self):
         while not self._stop.wait(self._pause):
             for tap, source, to in zip(self._taps, self.MACS, reversed(self.MACS), strict=True):
-                tap.send(frame(self._label + b"%08d" % self.sent, to, source))
+                tap.send(frame(self.label + b"%08d" % self.sent, to, source))
             self.sent += 1
 
     def _received(self, tap):
-        return [int(each.partition(self._label)[2][:8]) for each in tap.frames if self._label in each]
+        return [int(each.partition(self.label)[2][:8]) for each in tap.frames if self.label in each]
+
+    def is_flowing(self):
+        """Whether frames that are sent from now on arrive, both ways."""
+        first = self.sent + 1
+        self.wait_for(5)
+        return all(max(self._received(tap), default=-1) >= first for tap in self._taps)
 
     def wait_for(self, count):
         target = self.sent + count

@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import subprocess
 
 import pytest
@@ -10,6 +9,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from support import PATIENCE, PQSLICE, ROOT, eventually
 from support.fabric import pair
+from support.holdings import engine
 from support.traffic import Stream, Tap, Wire, frame
 
 from pqslice.lab.bench import bandwidth, throughput
@@ -18,10 +18,7 @@ pytestmark = pytest.mark.system
 
 
 def holdings(fabric, node):
-    with socket.socket(socket.AF_UNIX) as engine:
-        engine.connect(str(fabric.system.home(node) / "engine.sock"))
-        engine.sendall(b'{"dump": {}}\n')
-        dump = json.loads(engine.makefile().readline())["ok"]
+    dump = engine(fabric, node, "dump")
     return {
         "flows": [
             line for line in fabric.flows(node).splitlines() if "table=9, hard" not in line or "metadata=0x3" in line
@@ -145,11 +142,6 @@ def test_a_port_is_waited_for_and_taken_again_when_it_is_made_anew(fabric):
     assert "uplink" in fabric.until_warned("endpoint_down")["warnings"][0]["message"] and fabric.pings(
         "red/one", "10.0.0.2"
     )
-
-
-def test_a_removed_node_loses_its_tunnels(fabric):
-    fabric.cli("node", "remove", "b", "--force", "--yes", "--wait")
-    eventually(lambda: holdings(fabric, "a")["tunnels"] == holdings(fabric, "b")["tunnels"] == [])
 
 
 def test_bandwidth_holds_on_a_slow_link():

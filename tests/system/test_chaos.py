@@ -1,0 +1,17 @@
+"""Every kind of fault once. For a long run: pytest tests/system/test_chaos.py --soak 3600 --seed 7"""
+
+import pytest
+from support.chaos import Chaos
+from support.fabric import Fabric, pair, two_nodes
+
+pytestmark = [pytest.mark.system, pytest.mark.timeout(0)]
+
+SLICES = {"ab": "ab", "twin": "ab", "bc": "bc", "ca": "ca"}
+
+
+def test_the_promises_hold_under_faults(pytestconfig):
+    slices = {name: pair(port, *nodes) for port, (name, nodes) in enumerate(SLICES.items())}
+    topology = two_nodes(slices, defaults={"security": {"rekey": "20s"}})
+    topology["nodes"]["c"] = {"address": "192.0.2.3"}
+    with Fabric.up(topology) as fabric:
+        Chaos(fabric, SLICES, pytestconfig.getoption("seed")).run(Chaos.FAULTS, pytestconfig.getoption("soak"))

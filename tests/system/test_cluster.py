@@ -1,0 +1,210 @@
+"""Three servers on a RAFT cluster, the CA, and backups. Traffic runs throughout."""
+
+import json
+import os
+import shutil
+import signal
+import ssl
+import threading
+from pathlib import Path
+
+import httpx
+import pytest
+from support import PATIENCE, PQSLICE, eventually, holdings
+from support.fabric import Fabric, pair, two_nodes
+from support.traffic import Stream
+
+from pqslice.controller.node.disk import Disk
+from pqslice.pqc import certificates
+from pqslice.pqc.identity import Identity
+
+pytestmark = pytest.mark.system
+
+SERVERS = ["server", "server2", "server3"]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Fabric.up(two_nodes({"red": pair(0), "blue": pair(1)}), servers=3) as made:
+        made.until(lambda now: [each["state"] for each in now["servers"]] == ["up"] * 3)
+        yield made
+
+
+@pytest.fixture(autouse=True)
+def red_loses_nothing(cluster):
+    with Stream(cluster, "red", 50) as stream:
+        yield
+    assert stream.lost == 0
+
+
+def leader(fabric):
+    def role(server):
+        control = fabric.system.home(f"@{server}") / "store.ctl"
+        return fabric.run(server, "ovs-appctl", "-t", str(control), "cluster/status", "pqslice", check=False)
+
+    return eventually(lambda: next((each for each in SERVERS if "Role: leader" in role(each)), None))
+
+
+def kill_with_its_store(fabric, server):
+    """The store first, since it would otherwise be ended in good order."""
+    pid = fabric.system.pid(f"@{server}", "server")
+    os.kill(pid, signal.SIGSTOP)
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        os.kill(int(child), signal.SIGKILL)
+    fabric.lab.stop(server, None, kill=True)
+
+
+def test_killing_the_leader_during_writes_loses_no_acknowledged_one(cluster):
+    acknowledged, refused, over = [], [], threading.Event()
+
+    def write(server):
+        with cluster.client(server=server) as api:
+            for number in range(10**6):
+                if over.is_set():
+                    return
+                try:
+                    code = api.post("/slices", json={"name": f"{server}-{number}", "endpoints": {}}).status_code
+                except httpx.HTTPError:
+                    code = 503
+                    over.wait(0.1)
+                (acknowledged if code == 201 else refused).append((f"{server}-{number}", code))
+
+    writers = [threading.Thread(target=write, args=[server]) for server in SERVERS]
+    for writer in writers:
+        writer.start()
+    try:
+        for _ in range(2):
+            before, victim = len(acknowledged), leader(cluster)
+            eventually(lambda: len(acknowledged) > before + 20)  # noqa: B023
+            kill_with_its_store(cluster, victim)
+            before = len(acknowledged)
+            eventually(lambda: len(acknowledged) > before + 20)  # noqa: B023
+            cluster.lab.start(victim, None)
+    finally:
+        over.set()
+        for writer in writers:
+            writer.join()
+    assert {code for _, code in refused} == {503}, "a write met its own first run"
+
+    def stored(server):
+        with cluster.client(server=server) as api:
+            return api.get("/topology").json()["slices"].keys()
+
+    for server in SERVERS:
+        eventually(lambda: stored(server) >= {name for name, _ in acknowledged})  # noqa: B023
+    with cluster.client() as api:
+        api.put("/topology", json=api.get("/topology").json(), params={"adopt": True}).raise_for_status()
+    cluster.apply(two_nodes({"red": pair(0), "blue": pair(1)}))
+
+
+def test_without_a_quorum_it_reads_but_refuses_to_write(cluster):
+    for server in SERVERS[1:]:
+        cluster.lab.stop(server, None, kill=True)
+    eventually(lambda: cluster.api.get(cluster.lab.login.url + "/readyz").status_code == 503)
+    cluster.until_warned("store_unavailable", "server_unreachable")
+    assert "no quorum, and nothing was changed" in cluster.cli("slice", "delete", "blue", "--adopt", status=1).stderr
+    for server in SERVERS[1:]:
+        cluster.lab.start(server, None)
+    assert len(cluster.until_healthy()["slices"]) == 2
+
+
+def test_the_store_takes_no_member_without_its_certificate(cluster):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    with cluster.socket("a") as plain, pytest.raises(ssl.SSLError, match="alert"):
+        plain.connect(("169.254.128.1", 7473))
+        with context.wrap_socket(plain) as secured:
+            secured.recv(1)
+
+
+def test_the_ca_changes_and_waits_for_a_node_that_is_away(cluster, tmp_path):
+    def roots():
+        files = [cluster.system.home(f"@{each}") / "state/server/identity.pem" for each in SERVERS]
+        files += [Disk(cluster.system.home(node) / "state/node").identity_file for node in "ab"]
+        return {certificates.fingerprint_of(Identity.load(file).root) for file in files}
+
+    root_file, (old,) = cluster.system.home("@server") / "new-root.pem", roots()
+    stale = shutil.copy(cluster.system.home("a") / "state/node/identity.pem", tmp_path / "stale.pem")
+    cluster.lab.stop("b", "controller", kill=True)
+    cluster.cli("ca", "rotate", "--root-file", root_file)
+    eventually(lambda: cluster.cli("ca", "show", "--json").json["waiting_for"] == ["b"])
+    assert "waits for b" in str(cluster.status()["warnings"]) and roots() == {old}
+    cluster.lab.start("b", "controller")
+    new = cluster.cli("ca", "rotate", "--root-file", root_file, "--wait", "--json").json["root"]
+    assert (
+        roots() == {new} != {old}
+        and b"PRIVATE" not in (cluster.system.home("@server") / "state/server/store.db").read_bytes()
+    )
+    cluster.write("POST", "/rekey")
+
+    own = cluster.system.home("a") / "state/node/identity.pem"
+    cluster.lab.stop("a", "controller", kill=False)
+    current = own.read_bytes()
+    shutil.copy(stale, own)
+    cluster.lab.start("a", "controller")
+    eventually(lambda: "another deployment or CA" in cluster.system.log("a", "controller").read_text())
+    cluster.lab.stop("a", "controller", kill=False)
+    own.write_bytes(current)
+    cluster.lab.start("a", "controller")
+    cluster.until_healthy()
+
+
+def test_a_restore_brings_a_slice_back_and_no_revoked_token(cluster, tmp_path):
+    token = cluster.api.post("/tokens", json={"name": "leaver", "role": "admin"}).json()["token"]
+    cluster.cli("backup", tmp_path / "backup")
+    cluster.api.delete("/tokens/leaver").raise_for_status()
+    cluster.write("DELETE", "/slices/blue")
+    cluster.write("PUT", "/slices/green", pair(1))
+    (tmp_path / "cut").write_bytes((tmp_path / "backup").read_bytes()[:-9])
+    (tmp_path / "edited").write_text((tmp_path / "backup").read_text().replace("pf0vf1", "pf0vf2"))
+    assert "cut short" in cluster.cli("restore", tmp_path / "cut", "--yes", status=2).stderr
+    assert "checksum" in cluster.cli("restore", tmp_path / "edited", "--yes", status=2).stderr
+    assert "- slice green" in cluster.cli("restore", tmp_path / "backup", status=2).stdout
+    cluster.cli("restore", tmp_path / "backup", "--yes", "--wait")
+    assert [each["name"] for each in cluster.until_healthy()["slices"]] == ["blue", "red"]
+    assert not cluster.cli("restore", tmp_path / "backup", "--json").json["changed"]
+    with cluster.client(token) as api:
+        assert api.get("/status").status_code == 401
+
+
+def test_a_server_can_be_removed(cluster):
+    assert "cannot remove itself" in cluster.cli("server", "remove", "169.254.128.1", "--yes", status=2).stderr
+    cluster.lab.stop("server3", None, kill=True)
+    cluster.cli("server", "remove", "169.254.255.3", "--yes")
+    assert len(cluster.until_healthy()["servers"]) == 2
+    assert len(json.loads((cluster.system.home("a") / "state/node/intent.json").read_text())["servers"]) == 2
+
+
+def test_nodes_follow_a_new_server_that_was_made_from_an_old_backup(cluster, tmp_path):
+    home = cluster.system.home("@server")
+    cluster.cli("backup", tmp_path / "backup")
+    cluster.write("PUT", "/slices/later", pair(5))
+    for _ in range(3):
+        cluster.write("POST", "/slices/red/rekey")
+    cluster.system.stop("@server", "follower")
+    for server in SERVERS:
+        cluster.system.stop(f"@{server}", "server", kill=True)
+    old_root = shutil.move(home / "state/server/root.pem", tmp_path)
+    shutil.rmtree(home / "state/server")
+    restore = [PQSLICE, "restore", str(tmp_path / "backup"), "--advertise=169.254.128.1", "--root-file"]
+    with pytest.raises(Exception, match="was retired before this backup"):
+        cluster.run("server", *restore, old_root)
+    cluster.run("server", *restore, str(home / "new-root.pem"))
+    cluster.lab.start("server", None)
+    cluster.api = cluster.client()
+    eventually(lambda: not holdings.differences(cluster), lambda: holdings.differences(cluster))
+    assert [each["name"] for each in cluster.status()["slices"]] == ["blue", "red"]
+    epoch = cluster.tunnel("red")["epoch"]
+    assert cluster.api.post("/slices/red/rekey", params={"wait": PATIENCE}).status_code == 200
+    assert cluster.tunnel("red")["epoch"] == epoch + 1
+
+
+def test_nodes_follow_a_store_whose_file_was_put_back(cluster):
+    store = cluster.system.home("@server") / "state/server/store.db"
+    earlier = store.read_bytes()
+    cluster.write("DELETE", "/slices/blue")
+    cluster.lab.stop("server", None, kill=False)
+    store.write_bytes(earlier)
+    cluster.lab.start("server", None)
+    assert len(cluster.until_healthy()["tunnels"]) == 2
+    assert cluster.api.get("/audit").json()["items"][0]["action"] == "store.rolled_back"
