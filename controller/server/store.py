@@ -74,9 +74,9 @@ class Store:
             while True:
                 before, sequence, draft = self.state, self._sequence, self.state.draft()
                 result = edit(draft)
-                operations = [] if dry_run else list(writes(before, draft, self._uuids))
-                if operations and self.is_outdated and not in_any_format:
+                if self.is_outdated and not (dry_run or in_any_format or draft == before):
                     raise Unavailable("the store waits for every server to be upgraded, and nothing was changed")
+                operations = [] if dry_run else list(writes(before, draft, self._uuids))
                 if not operations or await self._commit(sequence, operations) or self._holds(before, draft):
                     return result, draft
 
@@ -107,8 +107,9 @@ class Store:
         except Outdated:
             committed = False
         except OvsdbError as error:
-            if "No space left" in str(error):
-                raise Unavailable("the store's disk is full, and nothing was changed; free some space") from None
+            if "write failed" in str(error):  # it gives no cause
+                cure = "free some space on its disk, if that is full"
+                raise Unavailable(f"the store cannot write, and nothing was changed; {cure}") from None
             raise Unavailable(f"the store did not confirm the change ({error}); look, then try again") from None
         if not await self._changes.until(lambda: self._sequence > sequence, COMMIT_TIMEOUT):
             raise Unavailable("the store has stopped sending updates; look, then try again")

@@ -1,5 +1,6 @@
 """Two state machines joined in memory, with a clock that jumps, under seeded faults."""
 
+import math
 import random
 from collections import deque
 
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from pqslice.common import codec
 from pqslice.common.codec import ProtocolError
 from pqslice.common.secret import Secret
-from pqslice.pqc import exchange, messages
+from pqslice.pqc import exchange, messages, schedule
 from pqslice.pqc.actions import AddInbound, RemoveInbound, Send, SetOutbound
 from pqslice.pqc.exchange import Keying, Policy
 from pqslice.pqc.messages import Holding, Terms
@@ -24,6 +25,7 @@ class Side:
         self.make = lambda: kind(name, peer, random.Random(0))
         self.inbound, self.outbound = {each: {} for each in SLICES}, {}
         self.policies, self.inbox = dict.fromkeys(SLICES, Policy(TERMS, 60, 10**6)), deque()
+        self.lost = set()
         self.restart()
 
     def holding(self, name):
@@ -39,6 +41,12 @@ class Side:
     def change(self, name, policy):
         self.policies[name] = policy
         self.keying.handle_policy(name, policy, Holding())
+
+    def lose(self, name):
+        """As a reboot or a deletion does. The peer may go on sending under these, and is excused for it."""
+        self.lost |= self.inbound[name].keys()
+        self.inbound[name] = {}
+        self.outbound.pop(name, None)
 
 
 class Pair:
@@ -70,12 +78,15 @@ class Pair:
                 case RemoveInbound():
                     del side.inbound[action.slice][action.spi]
                 case SetOutbound():
-                    assert action.key.reveal() not in self.keys and action.epoch > side.holding(action.slice).epoch
+                    assert action.key.reveal() not in self.keys, "a key is installed twice"
+                    assert action.epoch > side.holding(action.slice).epoch or action.epoch == messages.HIGHEST_COUNT
                     self.keys.add(action.key.reveal())
                     side.outbound[action.slice] = action.spi, action.key, action.epoch
             for sender, receiver in (self.sides, self.sides[::-1]):
                 for name, (spi, key, _) in sender.outbound.items():
-                    assert receiver.inbound[name].get(spi) == key, "it sends on an SA that the other lacks"
+                    assert receiver.inbound[name].get(spi) == key or spi in receiver.lost, (
+                        "it sends on an SA that the other lacks"
+                    )
         return None
 
     def deliver(self, side):
@@ -98,17 +109,39 @@ class Pair:
         return {side.holding(name).epoch for side in self.sides for name in SLICES}
 
 
+EVENTS = {"deliver": 60, "tick": 16, "channel": 3, "intent": 6, "fail": 2}
+EVENTS |= dict.fromkeys(["half open", "restart", "reboot", "damage", "delete"], 1)
+
+
 def storm(seed, kind=Keying):
     dice, pair = random.Random(seed), Pair(kind)
     for step in range(150):
         side, name = dice.choice(pair.sides), dice.choice(SLICES)
-        match dice.choices(["deliver", "tick", "channel", "restart", "intent", "fail"], [30, 8, 2, 1, 2, 1])[0]:
+        match dice.choices(list(EVENTS), EVENTS.values())[0]:
             case "deliver":
                 pair.deliver(side)
             case "tick":
                 pair.tick(dice.choice([0, 0.3, 3, 15, 70]))
             case "channel":
                 pair.connect()
+            case "half open":  # only one end knows that it is gone
+                side.inbox.clear()
+                pair.perform(side, side.keying.handle_channel(None))
+                pair.tick(dice.choice([0, 3, 70]))
+                pair.connect()
+            case "reboot":
+                for each in SLICES:
+                    side.lose(each)
+                side.restart()
+                pair.connect()
+            case "damage":
+                side.lose(name)
+                if name in side.policies:
+                    side.keying.handle_read_back(name, side.holding(name))
+            case "delete":
+                side.policies.pop(name, None)
+                side.keying.handle_removal(name)
+                side.lose(name)
             case "restart":
                 side.restart()
                 pair.connect()
@@ -122,23 +155,65 @@ def storm(seed, kind=Keying):
             side.change(name, Policy(TERMS, 3600, 10**6, 999))
     pair.run(30)
     for side in pair.sides:
-        assert all(not side.keying.tunnels[name].needs_keys and len(side.inbound[name]) == 1 for name in SLICES)
+        assert all(not side.keying.tunnels[name].needs_keys and len(side.inbound[name]) == 1 for name in SLICES), (
+            "stuck"
+        )
+    for sender, receiver in (pair.sides, pair.sides[::-1]):
+        assert all(receiver.inbound[name] == {spi: key} for name, (spi, key, _) in sender.outbound.items()), "stuck"
 
 
-def test_no_side_ever_sends_on_an_sa_that_the_other_lacks_and_it_converges():
-    for seed in range(150):
+def test_no_side_ever_sends_on_an_sa_that_the_other_lacks_and_it_converges(pytestconfig):
+    for seed in range(200 + 50 * int(pytestconfig.getoption("soak"))):
         storm(seed)
 
 
-def test_the_storm_catches_removal_by_a_timer_alone():
-    class Hasty(Keying):
-        def _switch(self, tunnel, under_way, ours):
-            self._peer_sends_under(tunnel, under_way.own_spi, under_way.started)
-            return super()._switch(tunnel, under_way, ours)
+class RemovesByTimer(Keying):
+    def _switch(self, tunnel, under_way, ours):
+        self._peer_sends_under(tunnel, under_way.own_spi, under_way.started)
+        return super()._switch(tunnel, under_way, ours)
 
-    with pytest.raises(AssertionError, match="the other lacks"):
-        for seed in range(150):
-            storm(seed, Hasty)
+
+class AnswersBeforeInstalling(Keying):
+    def _on_offer(self, *arguments):
+        return super()._on_offer(*arguments)[::-1]
+
+
+class RepeatsItsKey(Keying):
+    def _derive(self, shared, offer, accept):
+        return schedule.derive(Secret(b"constant"), self._binding, "a", "b", offer.slice, [])
+
+
+class KeepsWhatItAdopts(Keying):
+    def _peer_sends_under(self, tunnel, spi, now):
+        for held in list(tunnel.receiving)[-2:]:
+            tunnel.receiving[held] = math.inf if held == spi else min(tunnel.receiving[held], now + exchange.GRACE)
+
+
+@pytest.mark.parametrize(
+    ("kind", "symptom"),
+    [
+        (RemovesByTimer, "the other lacks"),
+        (AnswersBeforeInstalling, "the other lacks"),
+        (RepeatsItsKey, "installed twice"),
+        (KeepsWhatItAdopts, "stuck"),
+    ],
+)
+def test_the_storm_catches_a_seeded_bug(kind, symptom):
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in range(200):
+            storm(seed, kind)
+
+
+def test_a_peer_that_offers_without_pause_fills_neither_the_backend_nor_our_memory():
+    pair = Pair()
+    pair.run(2)
+    pair.sides[0].change("red", Policy(TERMS, 60, 10**6, 1))
+    pair.tick(0)
+    victim, offer = pair.sides[1], messages.decode(pair.sides[1].inbox.pop())
+    for number in range(300):
+        pair.perform(victim, victim.keying.handle_message(offer.model_copy(update={"spi": 1000 + number}), pair.now))
+        pair.perform(victim, victim.keying.handle_time(pair.now))
+    assert len(victim.inbound["red"]) == exchange.MOST_INBOUND and len(victim.keying._alarms) < 100
 
 
 def test_rekeys_come_by_time_by_volume_and_once_for_a_demand():

@@ -141,6 +141,7 @@ def test_a_node_with_a_full_disk_follows_its_intent_and_says_so(fabric):
 def test_strangers_cannot_keep_a_peer_out_or_fill_the_log(fabric):
     lines = fabric.system.log("b", "controller").read_text().count("\n")
     fabric.system.ip("a", ["address add 192.0.2.77/32 dev p0"])
+    fabric.system.ip("b", ["route add 192.0.2.77/32 dev p0"])
     with contextlib.ExitStack() as stack:
         for number in range(3 * MOST_STRANGERS):
             stranger = stack.enter_context(fabric.socket("a"))

@@ -8,6 +8,8 @@ pub mod control;
 mod counters;
 mod esp;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub mod harness;
 mod replay;
 mod seal;
 mod segment;

@@ -7,64 +7,11 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::checksum::Sum;
-use crate::coalesce::Coalescer;
 use crate::counters::Cause;
-use crate::esp::{self, sealed_length, Inbound, Key, Outbound, Sa};
 use crate::frame::{put, Ip, Offloads, Tcp, MACS, VLAN_TAG};
+use crate::harness::{coalesce, dropped, from_peer, from_tenant, looped, open_all, seal, MTU, PORT, TAG};
 use crate::replay::{Window, WINDOW};
-use crate::seal::{Burst, Sealer};
-use crate::table::{Encapsulation, Route, Settings, Table};
 use crate::unseal::unseal;
-
-const TAG: u16 = 7;
-const PORT: u16 = 14789;
-const MTU: usize = 1404;
-
-/// A tunnel that opens what it seals.
-fn looped() -> Table {
-    let sa = || Sa::new(0x1234, 1, Key::from_hex(&"5a".repeat(36)).unwrap());
-    let address = [192, 0, 2, 1].into();
-    let route = Route { local: address, remote: address, encapsulation: Encapsulation::Udp };
-    let mut table = Table::default();
-    table.set_tunnel(Settings { tag: TAG, vni: 99, route, mtu: MTU as u16, dscp: 46, priority: 0 }).unwrap();
-    table.add_inbound(TAG, Inbound::new(sa(), 0)).unwrap();
-    table.set_outbound(TAG, Outbound::new(sa(), 0)).unwrap();
-    table
-}
-
-fn seal(table: &Table, offloads: Offloads, frame: &[u8]) -> Vec<Vec<u8>> {
-    let mut message = [&[0; Offloads::LENGTH], frame].concat();
-    offloads.write(&mut message);
-    let mut packets = Vec::new();
-    let mut sealer =
-        Sealer::new(PORT, |burst: Burst| packets.extend(burst.bytes.chunks(burst.packet_size).map(<[u8]>::to_vec)));
-    sealer.add(table, TAG, &message);
-    sealer.flush(table);
-    packets
-}
-
-fn open_all(table: &Table, packets: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
-    packets.into_iter().map(|mut packet| unseal(table, PORT, &mut packet, 0).unwrap().1.to_vec()).collect()
-}
-
-fn coalesce(frames: &[Vec<u8>]) -> Vec<(Offloads, Vec<u8>)> {
-    let (mut batch, mut all) = (Coalescer::new(), Vec::new());
-    let mut drain = |batch: &mut Coalescer| {
-        for (_, message) in batch.finish() {
-            let (offloads, frame) = message.split_first_chunk().unwrap();
-            assert_eq!(frame[MACS..][..VLAN_TAG], [0x81, 0, 0, TAG as u8]);
-            all.push((Offloads::parse(offloads), [&frame[..MACS], &frame[MACS + VLAN_TAG..]].concat()));
-        }
-        batch.clear();
-    };
-    for frame in frames {
-        while !batch.add(TAG, frame) {
-            drain(&mut batch);
-        }
-    }
-    drain(&mut batch);
-    all
-}
 
 /// A frame as a TCP stack hands it to a device that segments.
 fn offloaded_tcp(is_v6: bool, sequence: u32, payload: &[u8], segment_size: usize) -> (Offloads, Vec<u8>) {
@@ -80,10 +27,6 @@ fn offloaded_tcp(is_v6: bool, sequence: u32, payload: &[u8], segment_size: usize
     put(&mut frame, tcp.start + Tcp::CHECKSUM, &sum.partial());
     let segmentation = if is_v6 { Offloads::TCP_V6 } else { Offloads::TCP_V4 };
     (Offloads { checksum: Some((tcp.start, Tcp::CHECKSUM)), segmentation, headers: tcp.payload, segment_size }, frame)
-}
-
-fn dropped(table: &Table) -> u64 {
-    table.drops.by_cause().values().chain(table.tunnels[&TAG].drops.by_cause().values()).sum()
 }
 
 fn damaged_tcp() -> impl Strategy<Value = (Offloads, Vec<u8>)> {
@@ -160,10 +103,9 @@ proptest! {
 
     #[test]
     fn any_frame_is_carried_or_counted((offloads, frame) in damaged_tcp()) {
-        let table = looped();
-        let segments = open_all(&table, seal(&table, offloads, &frame));
-        prop_assert_eq!(dropped(&table), u64::from(segments.is_empty()));
-        prop_assert!(coalesce(&segments).len() <= segments.len());
+        let mut message = [&[0; Offloads::LENGTH], &frame[..]].concat();
+        offloads.write(&mut message);
+        from_tenant(&message);
     }
 
     #[test]
@@ -182,16 +124,10 @@ proptest! {
     fn a_peer_with_the_key_can_send_anything(
         (_, frame) in damaged_tcp(), damage in vec((0..16usize, any::<u8>()), 0..2), ecn in 0..4u8,
     ) {
-        let table = looped();
         let length = 16 + frame.len();
         let mut headers = [0, 0, 0x39, 0xc5, (length >> 8) as u8, length as u8, 0, 0, 8, 0, 0, 0, 0, 0, 99, 0];
         damage.into_iter().for_each(|(at, byte)| headers[at] = byte);
-        let mut packet = vec![0; sealed_length(length)];
-        put(&mut packet, esp::HEADER, &[&headers[..], &frame].concat());
-        table.tunnels[&TAG].outbound.as_ref().unwrap().seal(&mut packet, length).unwrap();
-        let delivered = unseal(&table, PORT, &mut packet, ecn).map(|(_, frame)| coalesce(&[frame.to_vec()]));
-        prop_assert_eq!(dropped(&table), u64::from(delivered.is_none()));
-        prop_assert!(delivered.is_none() || headers[12..15] == [0, 0, 99]);
+        from_peer(&[&[ecn][..], &headers, &frame].concat());
     }
 }
 

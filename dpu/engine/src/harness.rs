@@ -1,0 +1,91 @@
+//! The packet path without sockets, and what must hold for any input. For the tests and the fuzz targets.
+
+use crate::coalesce::Coalescer;
+use crate::esp::{self, sealed_length, Inbound, Key, Outbound, Sa};
+use crate::frame::{put, Offloads, MACS, VLAN_TAG};
+use crate::seal::{Burst, Sealer};
+use crate::table::{Encapsulation, Route, Settings, Table};
+use crate::unseal::unseal;
+
+pub(crate) const TAG: u16 = 7;
+pub(crate) const PORT: u16 = 14789;
+pub(crate) const MTU: usize = 1404;
+
+/// A tunnel that opens what it seals.
+pub(crate) fn looped() -> Table {
+    let sa = || Sa::new(0x1234, 1, Key::from_hex(&"5a".repeat(36)).unwrap());
+    let address = [192, 0, 2, 1].into();
+    let route = Route { local: address, remote: address, encapsulation: Encapsulation::Udp };
+    let mut table = Table::default();
+    table.set_tunnel(Settings { tag: TAG, vni: 99, route, mtu: MTU as u16, dscp: 46, priority: 0 }).unwrap();
+    table.add_inbound(TAG, Inbound::new(sa(), 0)).unwrap();
+    table.set_outbound(TAG, Outbound::new(sa(), 0)).unwrap();
+    table
+}
+
+pub(crate) fn seal(table: &Table, offloads: Offloads, frame: &[u8]) -> Vec<Vec<u8>> {
+    let mut message = [&[0; Offloads::LENGTH], frame].concat();
+    offloads.write(&mut message);
+    let mut packets = Vec::new();
+    let mut sealer =
+        Sealer::new(PORT, |burst: Burst| packets.extend(burst.bytes.chunks(burst.packet_size).map(<[u8]>::to_vec)));
+    sealer.add(table, TAG, &message);
+    sealer.flush(table);
+    packets
+}
+
+pub(crate) fn open_all(table: &Table, packets: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
+    packets.into_iter().map(|mut packet| unseal(table, PORT, &mut packet, 0).unwrap().1.to_vec()).collect()
+}
+
+pub(crate) fn coalesce(frames: &[Vec<u8>]) -> Vec<(Offloads, Vec<u8>)> {
+    let (mut batch, mut all) = (Coalescer::new(), Vec::new());
+    let mut drain = |batch: &mut Coalescer| {
+        for (_, message) in batch.finish() {
+            let (offloads, frame) = message.split_first_chunk().unwrap();
+            assert_eq!(frame[MACS..][..VLAN_TAG], [0x81, 0, 0, TAG as u8]);
+            all.push((Offloads::parse(offloads), [&frame[..MACS], &frame[MACS + VLAN_TAG..]].concat()));
+        }
+        batch.clear();
+    };
+    for frame in frames {
+        while !batch.add(TAG, frame) {
+            drain(&mut batch);
+        }
+    }
+    drain(&mut batch);
+    all
+}
+
+pub(crate) fn dropped(table: &Table) -> u64 {
+    table.drops.by_cause().values().chain(table.tunnels[&TAG].drops.by_cause().values()).sum()
+}
+
+/// A message from the trunk is carried or counted, and what is sent fits the underlay and opens again.
+pub fn from_tenant(message: &[u8]) {
+    let Some((offloads, frame)) = message.split_first_chunk() else { return };
+    let table = looped();
+    let packets = seal(&table, Offloads::parse(offloads), frame);
+    assert!(packets.iter().all(|packet| 20 + 8 + packet.len() <= 1500));
+    let segments = open_all(&table, packets);
+    assert_eq!(dropped(&table), u64::from(segments.is_empty()));
+    assert!(coalesce(&segments).len() <= segments.len());
+}
+
+/// The bytes open nothing as they are. Under the key they are a datagram, which only its own VNI delivers.
+pub fn from_peer(input: &[u8]) {
+    let Some((&ecn, datagram)) = input.split_first() else { return };
+    let table = looped();
+    assert!(unseal(&looped(), PORT, &mut datagram.to_vec(), 0).is_none());
+    let mut packet = vec![0; sealed_length(datagram.len())];
+    put(&mut packet, esp::HEADER, datagram);
+    table.tunnels[&TAG].outbound.as_ref().unwrap().seal(&mut packet, datagram.len()).unwrap();
+    let delivered = unseal(&table, PORT, &mut packet, ecn & 3).map(|(_, frame)| frame.to_vec());
+    assert_eq!(dropped(&table), u64::from(delivered.is_none()));
+    if let Some(frame) = delivered {
+        assert_eq!(datagram[12..15], [0, 0, 99]);
+        // What follows the datagram stands in for the next frame, so that joining is reached too.
+        let next = &datagram[16 + frame.len()..];
+        coalesce(&[if next.len() > MACS && next.len() <= MTU { next.to_vec() } else { frame.clone() }, frame]);
+    }
+}

@@ -1,0 +1,182 @@
+"""What an earlier release stored must open, and what a neighbouring release says must be understood."""
+
+import asyncio
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+from support import PQSLICE, eventually, small_disk
+from support.fabric import Fabric
+
+from pqslice.common import codec, formats
+from pqslice.common.codec import ProtocolError
+from pqslice.common.errors import PqsliceError, Unavailable
+from pqslice.common.tasks import Changes, first_to_end, keep_trying
+from pqslice.controller import protocol
+from pqslice.controller.node import disk, wanted
+from pqslice.controller.protocol import Intent
+from pqslice.controller.server import cluster, edits, store
+from pqslice.controller.server import state as records
+from pqslice.controller.server.backups import Backup
+from pqslice.controller.server.deployment import Deployment
+from pqslice.controller.server.view import View
+from pqslice.pqc import messages
+
+SAMPLES = sorted(each.parent for each in Path(__file__).parent.glob("*/expected.json"))
+each_sample = pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
+
+
+def expected(sample):
+    return json.loads((sample / "expected.json").read_text())
+
+
+def test_there_is_a_sample_of_every_format():
+    stores = {json.loads((each / "backup.json").read_text())["store"]["meta"][""]["format"] for each in SAMPLES}
+    assert stores == set(range(1, formats.latest(records.MIGRATIONS) + 1))
+    for kind, name in disk.FILES.items():
+        found = {json.loads((each / "node" / name).read_text())["format"] for each in SAMPLES}
+        assert found == set(range(1, formats.latest(disk.MIGRATIONS[kind]) + 1))
+
+
+@each_sample
+def test_a_backup_and_a_nodes_files_open_whole(sample):
+    state, _ = Backup.read((sample / "backup.json").read_bytes())
+    assert edits.export(state) == expected(sample)["topology"]
+    saved = disk.Disk(sample / "node")
+    intent, memory = saved.load(Intent), saved.load(disk.Memory)
+    assert intent == View(state).intent("a") and saved.load(disk.Enrolment).servers == state.head.servers
+    assert wanted.Planner("a").remember(intent, memory) is memory, "its tunnels would get other tags, and be cut"
+    assert saved.identity().root == Deployment(sample / "server").issuer().root
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Fabric.up({"name": "empty"}) as made:
+        made.system.stop("@server", "follower")
+        yield made
+
+
+@pytest.mark.system
+@each_sample
+def test_a_server_starts_on_an_old_store(server, sample):
+    own = server.system.home("@server") / "state/server"
+    server.lab.stop("server", None, kill=False)
+    shutil.rmtree(own)
+    shutil.copytree(sample / "server", own)
+    server.lab.start("server", None)
+    server.api = server.client()
+    found = {path: server.api.get(f"/{path}").json() for path in ("topology", "tokens", "audit")}
+    assert found | {"vnis": {each["name"]: each["vni"] for each in server.status()["slices"]}} == expected(sample)
+
+
+@pytest.mark.system
+def test_a_full_disk_is_a_clear_error_and_does_no_damage(server):
+    def create(name):
+        return server.api.post("/slices", json={"name": name, "description": "x" * 250, "endpoints": {}})
+
+    def names():
+        return {each["name"] for each in server.status()["slices"]}
+
+    server.lab.stop("server", None, kill=False)
+    with small_disk.under(server, "@server", "server", PQSLICE, "serve") as small:
+        local = httpx.HTTPTransport(uds=str(server.system.home("@server") / "api.sock"))
+        server.api = httpx.Client(transport=local, base_url="http://localhost/api/v1", headers=server.api.headers)
+        eventually(lambda: server.run("server", PQSLICE, "status", check=False))
+        before = names()
+        small.fill()
+        replies = {f"s{number}": create(f"s{number}") for number in range(10)}
+        stored = {name for name, reply in replies.items() if reply.status_code == 201}
+        assert replies["s9"].status_code == 503 and "nothing was changed; free some space" in replies["s9"].text
+        assert names() == before | stored
+        small.free()
+        assert create("after").status_code == 201
+    server.lab.start("server", None)
+    server.api = server.client()
+    assert names() == before | stored | {"after"}
+
+
+def with_store(database, job):
+    async def run():
+        mirror, socket = store.Store(changes := Changes()), database.with_suffix(".sock")
+
+        async def when_ready():
+            assert await changes.until(lambda: mirror.ready, 30)
+            await job(mirror)
+
+        await first_to_end(
+            cluster.Cluster(database.parent).serve(socket), keep_trying("", lambda: mirror.follow(socket)), when_ready()
+        )
+
+    asyncio.run(run())
+
+
+def renamed(documents):
+    documents["slices"] = {f"new-{name}": record for name, record in documents["slices"].items()}
+    return documents
+
+
+def test_the_store_is_migrated_only_when_asked_and_an_older_release_then_refuses_it(tmp_path, monkeypatch):
+    database = Path(shutil.copy(SAMPLES[0] / "server/store.db", tmp_path))
+
+    async def upgrade(mirror):
+        assert mirror.is_outdated and "new-red" in mirror.state.slices
+        with pytest.raises(Unavailable, match="every server to be upgraded"):
+            await mirror.change(lambda draft: draft.slices.pop("new-red"))
+        await mirror.migrate()
+        await mirror.change(lambda draft: draft.slices.pop("new-red"))
+
+    async def look(mirror):
+        assert not mirror.is_outdated and list(mirror.state.slices) == ["new-full"]
+
+    with monkeypatch.context() as later:
+        later.setattr(records, "MIGRATIONS", (*records.MIGRATIONS, renamed))
+        with_store(database, upgrade)
+        with_store(database, look)
+    with pytest.raises(PqsliceError, match="upgrade this server"):
+        with_store(database, look)
+
+
+def test_an_older_schema_is_converted_with_its_rows(tmp_path, monkeypatch):
+    database, schema = Path(shutil.copy(SAMPLES[0] / "server/store.db", tmp_path)), json.loads(store.SCHEMA.read_text())
+    schema["version"], schema["tables"]["Head"]["columns"]["later"] = "99.0.0", {"type": "string"}
+    (tmp_path / "schema").write_text(json.dumps(schema))
+    monkeypatch.setattr(store, "SCHEMA", tmp_path / "schema")
+
+    async def look(mirror):
+        assert "red" in mirror.state.slices
+
+    with_store(database, look)
+    assert subprocess.check_output(["ovsdb-tool", "db-version", database], text=True) == "99.0.0\n"
+
+
+def test_a_nodes_file_is_migrated_and_a_later_one_is_left_alone(tmp_path, monkeypatch):
+    saved = disk.Disk(Path(shutil.copytree(SAMPLES[0] / "node", tmp_path / "node")))
+    with monkeypatch.context() as later:
+        later.setitem(disk.MIGRATIONS, Intent, (*disk.MIGRATIONS[Intent], lambda document: document | {"revision": 99}))
+        saved.save(intent := saved.load(Intent))
+        assert intent.revision == 99 and saved.load(Intent) == intent
+    with pytest.raises(PqsliceError, match="upgrade pqslice"):
+        saved.load(Intent)
+
+
+@pytest.mark.parametrize("decode", [protocol.decode, messages.decode])
+def test_a_later_releases_additions_are_ignored_and_its_breaks_refused(decode):
+    assert json.loads(codec.encode(ping := decode(b'{"protocol": 1, "type": "ping"}'))) == {
+        "protocol": 1,
+        "type": "ping",
+    }
+    assert decode(b'{"protocol": 1, "type": "ping", "later": [1]}') == ping
+    assert decode(b'{"protocol": 1, "type": "later"}') is None
+    for kind in (b"ping", b"later"):
+        with pytest.raises(ProtocolError, match="upgrade pqslice here"):
+            decode(b'{"protocol": 2, "type": "%s"}' % kind)
+
+
+def test_a_security_setting_that_a_node_does_not_know_is_never_ignored():
+    intent = json.loads(codec.encode(disk.Disk(SAMPLES[0] / "node").load(Intent)))
+    next(iter(intent["slices"].values()))["security"]["later"] = "on"
+    with pytest.raises(ProtocolError, match=r"security\.later"):
+        protocol.decode(json.dumps(intent).encode())

@@ -1,0 +1,69 @@
+"""A libFuzzer target: each line is a message from a peer, a server or a node. Only ProtocolError may come of it."""
+
+import contextlib
+import sys
+from datetime import UTC, datetime
+
+import atheris
+
+with atheris.instrument_imports(include=["pqslice"]):
+    from pqslice.common import codec
+    from pqslice.common.codec import ProtocolError
+    from pqslice.common.secret import Secret
+    from pqslice.controller import metrics, protocol
+    from pqslice.controller.server.backups import Backup
+    from pqslice.controller.server.health import Assessor, Evidence, Presence
+    from pqslice.controller.server.view import View
+    from pqslice.pqc import exchange, messages
+    from pqslice.pqc.actions import Send
+
+from support import ROOT
+
+TERMS = messages.Terms(
+    kem="ML-KEM-512", ecdh="X25519", vni=1, initiator_address="a", responder_address="b", encapsulation="udp"
+)
+VIEW = View(Backup.read((ROOT / "tests/formats/1/backup.json").read_bytes())[0])
+SPI = 4096
+exchange._new_spi = lambda: SPI  # so that a reply can name the exchange that it answers
+
+
+def keying(name, peer):
+    made = exchange.Keying(name, peer)
+    made.handle_policy("red", exchange.Policy(TERMS, 60, 10**6), messages.Holding())
+    made.handle_channel(Secret(b"binding"))
+    return made
+
+
+def from_a_peer(side, lines):
+    for now, line in enumerate(lines):
+        actions = side.handle_message(message, now) if (message := messages.decode(line)) else []
+        for action in actions + side.handle_time(now):
+            if isinstance(action, Send):
+                assert messages.decode(codec.encode(action.message)) == action.message
+
+
+def from_a_node(lines):
+    report = None
+    for message in map(protocol.decode, lines):
+        if isinstance(message, protocol.Report):
+            report = message.onto(report)
+            presence = Presence(report, skew=report.time or 0)
+            Assessor().assess(Evidence(VIEW, dict.fromkeys("ab", presence), datetime.now(UTC))).model_dump_json()
+            (page := metrics.Page()).add_slices("a", report, dict.fromkeys(report.slices, "red"))
+            page.render()
+
+
+def target(data):
+    lines = data.split(b"\n")[:8]
+    for job in (
+        lambda: from_a_peer(keying("a", "b"), lines),
+        lambda: from_a_peer(keying("b", "a"), lines),
+        lambda: from_a_node(lines),
+    ):
+        with contextlib.suppress(ProtocolError):
+            job()
+
+
+if __name__ == "__main__":
+    atheris.Setup(sys.argv, target)
+    atheris.Fuzz()
