@@ -28,7 +28,7 @@ TOPOLOGY_EXAMPLE: Json = {
     "slices": {"green": {key: value for key, value in SLICE_EXAMPLE.items() if key != "name"}},
 }
 # Replies have these. A write ignores them, so that what was read can be sent back.
-READ_ONLY = ("id", "managed_by", "revision", "status")
+READ_ONLY = ("id", "managed_by", "revision", "status", "plan")
 
 
 class Page(Record, Generic[Item]):
@@ -44,12 +44,18 @@ class SliceBody(Slice):
     name: Name | None = Field(None, description="If given, the one in the path")
 
 
+class SlicePlan(Record):
+    changes: list[Change]
+    tunnels: list[list[str]] = Field(description="The pairs of nodes that would have one")
+
+
 class SliceReply(NewSlice):
     model_config = ConfigDict(extra="ignore")
     id: str
     managed_by: str
     revision: int
     status: SliceStatus
+    plan: SlicePlan | None = Field(None, description="Only in the reply to a dry run")
 
 
 class MergePatch(RootModel[dict[str, Any]]):

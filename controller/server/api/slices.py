@@ -18,6 +18,7 @@ from pqslice.controller.server.api.shapes import (
     NewSlice,
     Page,
     SliceBody,
+    SlicePlan,
     SliceReply,
 )
 from pqslice.controller.server.service import Outcome
@@ -56,10 +57,11 @@ def _show(state: State, status: SliceStatus) -> Json:
     return {"name": status.name, **entry, **owned, "status": as_json(status)}
 
 
-def _reply(call: Call, state: State, name: str, code: int) -> JSONResponse:
+def _reply(call: Call, state: State, name: str, code: int, plan: SlicePlan | None = None) -> JSONResponse:
     service = call.service
     status = service.status if state is service.state else service.status_of(View(state))
     shown = _show(state, next(each for each in status.slices if each.name == name))
+    shown |= {"plan": as_json(plan)} if plan else {}
     return JSONResponse(shown, code, {"ETag": _etag(state.slices[name]), "Location": f"/api/v1/slices/{name}"})
 
 
@@ -122,7 +124,10 @@ async def _finish(
         return rekeyed and any(each.name == name and each.state == "up" for each in service.status.slices)
 
     code = (201 if outcome.result else 200) if await options.settled(service, is_up) else 202
-    return _reply(call, service.state if is_there() and not options.dry_run else outcome.state, name, code)
+    if options.dry_run:
+        pairs = record.spec.resolved(outcome.state.shared.spec.defaults).tunnels()
+        return _reply(call, outcome.state, name, code, SlicePlan(changes=outcome.changes, tunnels=[*map(list, pairs)]))
+    return _reply(call, service.state if is_there() else outcome.state, name, code)
 
 
 async def _gone(call: Call, options: WriteOptions, outcome: Outcome[bool]) -> Response:
