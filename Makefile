@@ -1,7 +1,8 @@
 BIN := .venv/bin
-export PATH := $(CURDIR)/build/rust/bin:$(PATH):/usr/sbin:/sbin:$(HOME)/.cargo/bin
+export PATH := $(CURDIR)/build/rust/bin:$(CURDIR)/build/node/bin:$(PATH):/usr/sbin:/sbin:$(HOME)/.cargo/bin
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)")
 ENGINE := --manifest-path dpu/engine/Cargo.toml
+NPM := npm --prefix controller/dashboard --silent
 
 .PHONY: setup demo test quick lint cross lock test-setup
 .NOTPARALLEL:
@@ -25,6 +26,8 @@ lint: test-setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+	$(BIN)/python -m pqslice.controller.server.api.app | $(NPM) run types
+	$(NPM) run lint
 	cargo fmt $(ENGINE) --check
 	cargo clippy $(ENGINE) --locked --quiet --all-targets -- -D warnings
 

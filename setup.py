@@ -1,4 +1,4 @@
-"""Builds the two native parts: liboqs and the ESP engine. Metadata is in pyproject.toml."""
+"""Builds the parts that are not Python: liboqs, the ESP engine and the dashboard. Metadata is in pyproject.toml."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 from setuptools.errors import PlatformError
 from setuptools_rust import RustBin
 
@@ -27,6 +28,9 @@ LIBOQS_OPTIONS = (
     "-DOQS_USE_OPENSSL=OFF",
     f"-DOQS_MINIMAL_BUILD={';'.join(LIBOQS_ALGORITHMS)}",
 )
+DASHBOARD = Path("controller/dashboard")
+OLDEST_NODE = 18
+NOT_PACKAGES = ("pqslice.dpu.engine", "pqslice.controller.dashboard")
 
 
 def liboqs_source() -> Path:
@@ -50,15 +54,38 @@ class BuildLiboqs(build_ext):
         super().build_extension(ext)
 
 
+def has_node() -> bool:
+    if not (shutil.which("node") and shutil.which("npm")):
+        return False
+    return int(subprocess.check_output(["node", "--print", "parseInt(process.versions.node)"])) >= OLDEST_NODE
+
+
+class BuildWithDashboard(build_py):
+    """Files that `make setup` or an sdist brought are used if they are current. Only the server needs any."""
+
+    def run(self) -> None:
+        super().run()
+        if self.editable_mode:
+            return
+        if has_node():
+            subprocess.check_call([DASHBOARD / "build.sh"])
+        target = Path(self.build_lib, "pqslice/controller/dashboard/static")
+        shutil.rmtree(target, ignore_errors=True)
+        if (DASHBOARD / "static/index.html").exists():
+            shutil.copytree(DASHBOARD / "static", target, ignore=shutil.ignore_patterns(".*"))
+        else:
+            self.warn(f"there is no Node.js {OLDEST_NODE} or later with npm, so this build has no dashboard")
+
+
 setup(
     package_dir={"": "src"},
     packages=find_namespace_packages(
-        "src", include=["pqslice*"], exclude=["*.__pycache__", "pqslice.dpu.engine", "pqslice.dpu.engine.*"]
+        "src", include=["pqslice*"], exclude=["*.__pycache__", *(f"{each}*" for each in NOT_PACKAGES)]
     ),
     package_data={"pqslice": ["py.typed"], "": ["*.yaml", "*.ovsschema"]},
     include_package_data=False,
     ext_modules=[Extension("pqslice.pqc._liboqs", ["pqc/liboqs/compat.c"], py_limited_api=True)],
     rust_extensions=[RustBin("pqslice-engine", "dpu/engine/Cargo.toml", args=["--locked"], debug=False)],
-    cmdclass={"build_ext": BuildLiboqs},
+    cmdclass={"build_ext": BuildLiboqs, "build_py": BuildWithDashboard},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

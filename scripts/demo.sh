@@ -48,6 +48,9 @@ wait
 "$pqslice" tunnel list --slice red
 grep ' 0% packet loss' "$scratch/pings" || fail "pings were lost: $(cat "$scratch/pings")"
 
+step "The dashboard. This link logs you in, so keep it to yourself:"
+"$pqslice" dashboard 2>/dev/null
+
 run="${SUDO_USER:+sudo }${PQSLICE_LAB:+env PQSLICE_LAB=$PQSLICE_LAB }$(printf %q "$pqslice")"
 step "The lab stays up. Look around, then stop it:"
 cat <<END

@@ -103,6 +103,24 @@ def login(
     show(caller | {"url": url}, f"Logged in to {url} as {caller['name']}, with the role {caller['role']}.")
 
 
+@app.command(epilog=examples("pqslice dashboard", 'xdg-open "$(pqslice dashboard)"'))
+def dashboard() -> None:
+    """Print a link that opens the dashboard, logged in with your token."""
+    from pqslice.controller.client import Client, find_login
+
+    found = find_login(invocation.url)
+    if found.url.startswith("unix:"):
+        raise BadInput(
+            "a browser cannot use the server's local socket; run `pqslice login http://127.0.0.1:8470` "
+            "with the server's address and a token first"
+        )
+    Client(found).get("/api/v1/whoami")
+    # A browser sends no fragment to any server, and the page removes it.
+    link = f"{found.url.rstrip('/')}/#token={found.token.reveal().decode()}"
+    show({"url": link}, link)
+    note("It holds your token, so keep it to yourself. What the address bar shows afterwards can be shared.")
+
+
 @app.command(epilog=examples("pqslice logout"))
 def logout() -> None:
     """Forget the saved login. The token stays valid."""

@@ -2,19 +2,22 @@
 
 import asyncio
 import functools
+import json
+import sys
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
-from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
+from fastapi.responses import HTMLResponse, JSONResponse
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from pqslice.common.errors import Unavailable
-from pqslice.controller.server.api import fabric, observing, problems, reference, slices
+from pqslice.controller.server.api import dashboard, fabric, observing, problems, reference, slices, traffic
 from pqslice.controller.server.api.requests import Anyone
 from pqslice.controller.server.api.shapes import MergePatch, NewSlice, NewToken, SliceBody
 from pqslice.controller.server.events import Event
+from pqslice.controller.server.load import Meter
 from pqslice.controller.server.nodes import Nodes
 from pqslice.controller.server.service import Service
 from pqslice.controller.topology.model import Json
@@ -51,18 +54,20 @@ async def show_reference(request: Request) -> Response:
     return HTMLResponse(reference.page(request.app.openapi()), headers={"Content-Security-Policy": reference.POLICY})
 
 
-@_open.get("/", include_in_schema=False)
-async def show_home() -> Response:
-    return RedirectResponse("docs")
-
-
 def make_app(service: Service, nodes: Nodes) -> FastAPI:
-    app = FastAPI(openapi_url=None, generate_unique_id_function=lambda route: route.name, redirect_slashes=False)
+    app = _routed()
     app.state.service, app.state.nodes, app.state.large_body = service, nodes, asyncio.Lock()
-    for router in (slices.router, fabric.router, observing.router):
+    app.state.meter = Meter()
+    return app
+
+
+def _routed() -> FastAPI:
+    app = FastAPI(openapi_url=None, generate_unique_id_function=lambda route: route.name, redirect_slashes=False)
+    for router in (slices.router, fabric.router, observing.router, traffic.router):
         app.include_router(router, prefix="/api/v1", responses=_GUARDED)
     app.include_router(observing.metrics_router, responses=_GUARDED)
     app.include_router(_open)
+    app.include_router(dashboard.router)
     problems.install(app)
     app.openapi = functools.cache(lambda: _document(app))  # type: ignore[method-assign]
     return app
@@ -83,3 +88,7 @@ def _document(app: FastAPI) -> Json:
     )
     document["components"]["schemas"] = extra["$defs"] | document["components"]["schemas"]
     return document
+
+
+if __name__ == "__main__":  # the dashboard's types are generated from this, without a server
+    json.dump(_routed().openapi(), sys.stdout)

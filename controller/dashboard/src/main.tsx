@@ -1,0 +1,13 @@
+import { QueryClientProvider } from "@tanstack/react-query";
+import { createRoot } from "react-dom/client";
+import { App } from "./App";
+import { cache } from "./api/queries";
+import { resumeSession } from "./api/session";
+import "./styles/index.css";
+
+resumeSession();
+createRoot(document.getElementById("root") as HTMLElement).render(
+  <QueryClientProvider client={cache}>
+    <App />
+  </QueryClientProvider>,
+);

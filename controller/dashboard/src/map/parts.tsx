@@ -1,0 +1,102 @@
+// How a node, a switch, a link and a tunnel look on the map.
+import {
+  type Edge,
+  EdgeLabelRenderer,
+  type EdgeProps,
+  Handle,
+  type Node,
+  type NodeProps,
+  Position,
+} from "@xyflow/react";
+import { Network } from "lucide-react";
+import { Link } from "wouter";
+import type { LinkLoad, NodeStatus, State } from "../api/types";
+import { encryption } from "../lib/explain";
+import { count, rate, sentence, shortRate } from "../lib/format";
+import { nodePath } from "../lib/params";
+import type { Wire } from "./layout";
+
+export type Emphasis = "" | "lit" | "dim";
+export type Place = Node<{ name: string; status?: NodeStatus; isSmall: boolean; emphasis: Emphasis }, "place">;
+export type LinkEdge = Edge<Wire & { link?: LinkLoad; isLabelled: boolean; emphasis: Emphasis }, "link">;
+export type TunnelEdge = Edge<{ path: string; state: State }, "tunnel">;
+
+const BUSY = 1e7; // bit/s; less is only probes and chatter
+
+function PlaceBox({ data: { name, status, isSmall, emphasis } }: NodeProps<Place>) {
+  return (
+    <>
+      <Handle type="source" position={Position.Top} isConnectable={false} />
+      <Handle type="target" position={Position.Top} isConnectable={false} />
+      {status ? (
+        <Link
+          href={nodePath(name)}
+          className={`place node ${status.state} ${emphasis}`}
+          title={status.reason ? `${name}: ${status.reason}` : name}
+          aria-label={`${name}, ${status.state}`}
+        >
+          <span className={`state ${status.state}`}>
+            <span className="clip">{name}</span>
+          </span>
+          {!isSmall && (
+            <span className="note clip">
+              {status.state === "up" ? encryption(status).where : sentence(status.state)}
+              {status.tunnels ? ` · ${count(status.tunnels, "tunnel")}` : ""}
+            </span>
+          )}
+        </Link>
+      ) : (
+        <div className={`place switch ${emphasis}`} title={name}>
+          <Network aria-hidden size={14} />
+          <span className="clip">{name}</span>
+        </div>
+      )}
+    </>
+  );
+}
+
+/** Of its busier direction. */
+export function usageOf(link: LinkLoad) {
+  const [load, booked] = [Math.max(...link.load), Math.max(...link.booked)];
+  const share = (amount: number) => (link.capacity ? Math.min(1, amount / link.capacity) : 0);
+  return { load, booked, loadShare: share(load), bookedShare: share(booked) };
+}
+
+function LinkLine({ data }: EdgeProps<LinkEdge>) {
+  if (!data) return null;
+  const { path, label, link, isLabelled, emphasis } = data;
+  if (!link) return <path d={path} className={`wire ${emphasis}`} />;
+  const { load, booked, loadShare, bookedShare } = usageOf(link);
+  const of = link.capacity ? ` of ${shortRate(link.capacity)}` : "";
+  const tone = loadShare > 0.9 ? "full" : load > BUSY ? "busy" : "";
+  return (
+    <g className={`link ${emphasis}`}>
+      <title>{`${link.between.join(" – ")}: ${rate(load)}${of}, ${rate(booked)} booked`}</title>
+      <path d={path} className="reach" />
+      {booked > 0 && (
+        <path d={path} className="booking" strokeWidth={isLabelled ? 5 + 9 * bookedShare : 2.5 + 2.5 * bookedShare} />
+      )}
+      <path
+        d={path}
+        className={`wire ${tone} ${emphasis}`}
+        style={{ strokeWidth: 1.25 + (isLabelled ? 4 : 2.5) * Math.sqrt(loadShare) }}
+      />
+      {isLabelled && (
+        <EdgeLabelRenderer>
+          <div className={`link-label ${emphasis}`} style={{ left: label.x, top: label.y }}>
+            <span>
+              <b>{shortRate(load)}</b>
+              {of}
+            </span>
+            {booked > 0 && <span className="booked">{shortRate(booked)} booked</span>}
+          </div>
+        </EdgeLabelRenderer>
+      )}
+    </g>
+  );
+}
+
+const TunnelLine = ({ data }: EdgeProps<TunnelEdge>) => <path d={data?.path} className={`tunnel ${data?.state}`} />;
+
+export const nodeTypes = { place: PlaceBox };
+export const edgeTypes = { link: LinkLine, tunnel: TunnelLine };

@@ -1,0 +1,48 @@
+"""The dashboard's static files. They say nothing about this deployment, so they need no token."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import HTMLResponse
+from fastapi.staticfiles import StaticFiles
+
+router = APIRouter(include_in_schema=False)
+
+BUILT = Path(__file__).parents[2] / "dashboard" / "static"
+# The script draws these; the server only has to know that they are pages.
+PAGES = (
+    *("/slices", "/slices/{name}", "/slices/{name}/edit", "/new-slice"),
+    *("/", "/nodes", "/nodes/{name}", "/topology", "/trace", "/events", "/audit"),
+)
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; font-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",  # checked by ETag each time, so that an upgrade shows at once
+}
+_NOT_BUILT = (
+    '<!doctype html><html lang="en"><meta charset="utf-8"><title>pqslice</title><h1>pqslice has no dashboard here</h1>'
+    "<p>This copy was built on a machine without Node.js. Install a wheel that was built with it, or run "
+    '<code>make setup</code> in a checkout. The <a href="/docs">API</a> and the command line work without it.</html>'
+)
+_files = StaticFiles(directory=BUILT, check_dir=False)
+
+
+@router.get("/static/{name}")
+async def send_file(request: Request, name: str) -> Response:
+    reply = await _files.get_response(name, request.scope)
+    reply.headers.update(HEADERS)
+    return reply
+
+
+async def send_page(request: Request) -> Response:
+    if not (BUILT / "index.html").exists():
+        return HTMLResponse(_NOT_BUILT, headers=HEADERS)
+    return await send_file(request, "index.html")
+
+
+for page in PAGES:
+    router.add_api_route(page, send_page, methods=["GET", "HEAD"])
