@@ -21,11 +21,14 @@ class Flow(NamedTuple):
     receiver: str
 
 
+_Counted = tuple[Flow, int]  # with the VNI, which tells a slice from an earlier one of its name
+
+
 @dataclass(frozen=True)
 class _Reading:
     counted_at: float
-    sent: dict[tuple[Flow, int], int]  # with the VNI, which tells a slice from an earlier one of its name
-    rates: dict[Flow, int] = field(default_factory=dict)
+    sent: dict[_Counted, int]
+    rates: dict[_Counted, int] = field(default_factory=dict)
 
 
 class Meter:
@@ -36,29 +39,30 @@ class Meter:
 
     def read(self, status: Status) -> dict[Flow, int]:
         """In bit/s, for each flow that has been counted twice."""
-        clocks = {node.name: node.counted_at for node in status.nodes if node.counted_at is not None}
+        # A node that is down may repeat its last count, which would keep its last rate alive.
+        clocks = {node.name: node.counted_at for node in status.nodes if node.counted_at and node.state != "down"}
         vnis = {each.name: each.vni for each in status.slices}
-        sent: dict[str, dict[tuple[Flow, int], int]] = defaultdict(dict)
+        sent: dict[str, dict[_Counted, int]] = defaultdict(dict)
         for tunnel in status.tunnels:
             for sender, receiver, count in zip(tunnel.nodes, reversed(tunnel.nodes), tunnel.bytes, strict=False):
                 sent[sender][Flow(tunnel.slice, sender, receiver), vnis[tunnel.slice]] = count
         self._readings = {node: _next(self._readings.get(node), clock, sent[node]) for node, clock in clocks.items()}
         return {
-            flow: rate
+            key[0]: rate
             for node, reading in self._readings.items()
-            for flow, rate in reading.rates.items()
-            if (key := (flow, vnis.get(flow.slice, 0))) in reading.sent and key in sent[node]
+            for key, rate in reading.rates.items()
+            if key in sent[node]
         }
 
 
-def _next(last: _Reading | None, counted_at: float, sent: dict[tuple[Flow, int], int]) -> _Reading:
+def _next(last: _Reading | None, counted_at: float, sent: dict[_Counted, int]) -> _Reading:
     if last and last.counted_at == counted_at:
         return last
     if not last or not 0 < (seconds := counted_at - last.counted_at) <= LONGEST_GAP:
         return _Reading(counted_at, sent)
     # A counter that fell has started again. One that stood at 0 may only not have been reported yet.
-    grown = {key[0]: count - before for key, count in sent.items() if 0 < (before := last.sent.get(key, 0)) <= count}
-    return _Reading(counted_at, sent, {flow: round(8 * count / seconds) for flow, count in grown.items()})
+    grown = {key: count - before for key, count in sent.items() if 0 < (before := last.sent.get(key, 0)) <= count}
+    return _Reading(counted_at, sent, {key: round(8 * count / seconds) for key, count in grown.items()})
 
 
 def spread(underlay: Underlay, rates: Mapping[Flow, int]) -> dict[Hop, float]:

@@ -87,6 +87,21 @@ def test_refusals_are_problem_documents_that_name_the_field(server):
         assert words in error["message"]
 
 
+def test_a_dry_run_has_a_plan_and_the_links_show_what_is_booked(server):
+    api = server.api
+    assert "plan" not in create(api, "red", bandwidth={"guaranteed": "7G"}).json()
+    planned = api.patch("/slices/red", params={"dry_run": True}, json={"bandwidth": {"guaranteed": "2G"}}).json()
+    fields = [{"field": "bandwidth.guaranteed", "before": "7G", "after": "2G"}]
+    changes = [{"action": "update", "kind": "slice", "name": "red", "fields": fields}]
+    assert planned["plan"] == {"changes": changes, "tunnels": [["a", "b"]]}
+    link = {"between": ["a", "b"], "capacity": 10**10, "mtu": 1500, "booked": [7 * 10**9] * 2, "load": [0, 0]}
+    assert api.get("/underlay").json() == {"switches": [], "links": [link]}
+    api.put("/slices/red", json=planned).raise_for_status()
+    assert api.get("/underlay").json()["links"][0]["booked"] == [2 * 10**9] * 2
+    assert api.get("/slices/red/paths").json() == {"tunnels": [{"nodes": ["a", "b"], "links": [["a", "b"]]}]}
+    assert api.get("/throughput").json() == {"slices": {}}
+
+
 def test_paging_and_filters(server):
     for number in range(5):
         create(server.api, f"s{number}", number, tenant=f"t{number % 2}")
@@ -169,6 +184,7 @@ def test_a_tenant_learns_nothing_of_another(server):
     ]
     assert [reply.status_code for reply in replies] == [403, 403, 403, 409, 409, 201]
     assert replies[-1].json()["tenant"] == "acme" and replies[-1].json()["status"]["endpoints"]["x"]["port"] == "acme1"
+    assert {tenant.get(path).status_code for path in ("/underlay", "/slices/own/paths")} == {403}
     query = {"history": True, "follow": False, "source": "own/x", "destination": "own/y"}
     eventually(lambda: '"own"' in tenant.get("/events", params=query).text)
     for method, path in routes(server):

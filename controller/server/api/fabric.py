@@ -13,7 +13,7 @@ from pqslice.controller.server.api import problems
 from pqslice.controller.server.api.requests import Admin, Anyone, Operator, Options, Pages, as_json, body
 from pqslice.controller.server.api.shapes import TOPOLOGY_EXAMPLE, Applied, Identity, NewToken, Page, TokenInfo
 from pqslice.controller.server.state import State, Token
-from pqslice.controller.topology.model import Json, Topology
+from pqslice.controller.topology.model import Json, Tenant, Topology
 from pqslice.controller.topology.reader import from_document, read_section, refusal
 from pqslice.controller.topology.values import NAME
 from pqslice.controller.topology.writer import to_yaml
@@ -170,4 +170,5 @@ async def revoke_token(call: Admin, token: Annotated[str, Path(description="Its 
 
 @router.get("/whoami", tags=["Tokens"], response_model=Identity)
 async def show_caller(call: Anyone) -> Response:
-    return JSONResponse(as_json(Identity(**vars(call.caller))))
+    grant = call.service.view.topology.tenants.get(call.caller.tenant or "", Tenant())
+    return JSONResponse(as_json(Identity(**vars(call.caller), ports=grant.ports if call.is_tenant else None)))

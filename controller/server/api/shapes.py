@@ -91,6 +91,7 @@ class Identity(Record):
     name: str
     role: Role
     tenant: str | None = None
+    ports: dict[str, list[str]] | None = Field(None, description="For a tenant, by node, the ports that it may use")
 
 
 class AuditItem(AuditEntry):

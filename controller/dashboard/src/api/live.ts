@@ -34,7 +34,11 @@ function createRefresher() {
       await pause(rest);
       const [started, batch] = [performance.now(), [...due]];
       due.clear();
-      await Promise.all(batch.map((key) => cache.invalidateQueries({ queryKey: [key] })));
+      // The status goes first, so that the page of a slice that is gone has closed before it would ask for it.
+      for (const key of EVERYTHING.filter((each) => batch.includes(each))) {
+        await cache.invalidateQueries({ queryKey: [key] });
+        await pause(0);
+      }
       rest = Math.max(LEAST_PAUSE, performance.now() - started);
     }
     isRunning = false;

@@ -21,8 +21,13 @@ export const useIdentity = () =>
   });
 
 export function useRights() {
-  const { role, tenant } = useIdentity().data ?? {};
-  return { writes: role === "admin" || role === "tenant", seesFabric: role === "admin" || role === "viewer", tenant };
+  const { role, tenant, ports } = useIdentity().data ?? {};
+  return {
+    writes: role === "admin" || role === "tenant",
+    seesFabric: role === "admin" || role === "viewer",
+    tenant,
+    ports,
+  };
 }
 
 /** A large status costs the server more, so it is asked for less often. */

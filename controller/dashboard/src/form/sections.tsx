@@ -133,14 +133,16 @@ function Endpoint({ status, errors, change, endpoint, title }: Props & { endpoin
       Object.values(each.endpoints).flatMap(({ node, port }) => (node === endpoint.node ? port : [])),
     ),
   );
-  const free = status.nodes.find((each) => each.name === endpoint.node)?.vfs?.filter((port) => !taken.has(port)) ?? [];
+  const granted = useRights().ports;
+  const ports = new Map(granted ? Object.entries(granted) : status.nodes.map((each) => [each.name, each.vfs ?? []]));
+  const free = ports.get(endpoint.node)?.filter((port) => !taken.has(port)) ?? [];
   const rare: EndpointField[] = ["mac", "vlan", "type", "allow", "port_security"];
   return (
     <fieldset className="endpoint" aria-label={title}>
       <div className="stack">
         <div className="fields">
           <Field label="Name" {...field("name")} />
-          <Suggest label="Node" options={status.nodes.map((each) => each.name).sort(byName)} {...field("node")} />
+          <Suggest label="Node" options={[...ports.keys()].sort(byName)} {...field("node")} />
           <Suggest label="Port" options={["auto", ...free]} {...field("port")} />
           <Field label="IP addresses" placeholder="Optional, like 10.1.0.1/24" {...field("ip")} />
         </div>

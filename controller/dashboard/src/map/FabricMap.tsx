@@ -1,14 +1,20 @@
 import { Background, Controls, ReactFlow, useReactFlow } from "@xyflow/react";
 import { useEffect, useMemo, useRef } from "react";
 import type { Schemas, Status } from "../api/types";
+import { createStore } from "../lib/store";
 import { arc, type Layout, lay, linkId } from "./layout";
-import { type Emphasis, edgeTypes, type LinkEdge, nodeTypes, type Place, type TunnelEdge } from "./parts";
+import { type Emphasis, edgeTypes, fullness, type LinkEdge, nodeTypes, type Place, type TunnelEdge } from "./parts";
 
 export const MOST_ARCS = 60;
 const MOST_LABELS = 14;
-const MARGIN = 56;
+
 const ONE_NETWORK = "The underlay"; // no switch can have this name
-const FIT = { maxZoom: 1.1, padding: { x: "40px", top: "24px", bottom: `${MARGIN}px` } } as const;
+const MARGINS = 110;
+const FIT = { maxZoom: 1.1, padding: { x: "4%", top: "24px", bottom: "60px" } } as const;
+
+const phone = matchMedia("(width < 560px)");
+const narrow = createStore(phone.matches);
+phone.addEventListener("change", () => narrow.set(phone.matches));
 
 type Props = {
   status: Status;
@@ -18,12 +24,13 @@ type Props = {
 
 function useLayout({ status, underlay }: Props): Layout {
   const nodes = status.nodes.map((each) => each.name);
+  const isNarrow = narrow.useValue();
   const shape = JSON.stringify(
     underlay?.links.length
       ? [nodes, underlay.switches, underlay.links.map((each) => each.between)]
       : [nodes, [ONE_NETWORK], nodes.map((name) => [name, ONE_NETWORK])],
   );
-  return useMemo(() => lay(...(JSON.parse(shape) as Parameters<typeof lay>)), [shape]);
+  return useMemo(() => lay(...(JSON.parse(shape) as [string[], string[], string[][]]), isNarrow), [shape, isNarrow]);
 }
 
 function draw({ status, underlay, chosen }: Props, layout: Layout) {
@@ -34,8 +41,18 @@ function draw({ status, underlay, chosen }: Props, layout: Layout) {
   const loads = new Map(underlay?.links.map((each) => [linkId(each.between), each]));
   const isLabelled = !layout.isRacked && loads.size <= MOST_LABELS;
 
+  // In a rack there is no room for labels, so each node shows the gauges of its fullest link.
+  const fullestLast = [...loads.values()].sort((a, b) => fullness(a) - fullness(b));
+  const uplinks = new Map(fullestLast.flatMap((link) => link.between.map((end) => [end, link])));
+
   const places = [...layout.boxes].map(([name, { x, y, width, height }]): Place => {
-    const data = { name, status: statuses.get(name), isSmall: layout.isRacked, emphasis: emphasis(name) };
+    const data = {
+      name,
+      status: statuses.get(name),
+      isSmall: layout.isRacked,
+      uplink: uplinks.get(name),
+      emphasis: emphasis(name),
+    };
     return { id: name, type: "place", position: { x, y }, width, height, measured: { width, height }, data };
   });
   const links = [...layout.wires].map(([id, { ends, ...wire }]): LinkEdge => {
@@ -80,7 +97,7 @@ export function FabricMap(props: Props) {
     [status, underlay, chosen, layout],
   );
   return (
-    <div className="map" ref={frame} style={{ height: Math.max(220, Math.min(760, layout.height + 2 * MARGIN)) }}>
+    <div className="map" ref={frame} style={{ height: Math.max(220, Math.min(760, layout.height + MARGINS)) }}>
       <ReactFlow<Place, LinkEdge | TunnelEdge>
         aria-label="Map of the fabric"
         {...{ nodes: places, edges, nodeTypes, edgeTypes }}

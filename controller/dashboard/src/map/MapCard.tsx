@@ -9,7 +9,7 @@ import { Bar, Card, Empty, SliceLink, StateBadge, Waiting } from "../ui/basics";
 import { Suggest } from "../ui/fields";
 import { type Column, Table } from "../ui/Table";
 import { FabricMap, MOST_ARCS } from "./FabricMap";
-import { usageOf } from "./parts";
+import { fullness, usageOf } from "./parts";
 
 export function MapCard({ status }: { status: Status }) {
   const { seesFabric } = useRights();
@@ -62,6 +62,9 @@ export function MapCard({ status }: { status: Status }) {
             <li>
               <i className="booking" /> Booked
             </li>
+            <li>
+              <i className="full" /> Over 90% full
+            </li>
           </>
         )}
         <li>
@@ -111,8 +114,6 @@ const LINK_COLUMNS: Column<LinkLoad>[] = [
 export function LinksCard() {
   const links = useUnderlay(useRights().seesFabric).data?.links;
   if (!links?.length) return null;
-  // In whole per cents, so that idle links do not keep changing places.
-  const fullness = (link: LinkLoad) => Math.round(100 * Math.max(usageOf(link).loadShare, usageOf(link).bookedShare));
   const rows = [...links].sort((a, b) => fullness(b) - fullness(a));
   return (
     <Card

@@ -19,7 +19,7 @@ const TIER = 130;
 const LANE = 5;
 const SWITCH = { width: 132, height: 36, isSwitch: true };
 const NODE = { width: 168, height: 54, isSwitch: false };
-const RACKED_NODE = { width: 128, height: 30, isSwitch: false };
+const RACKED_NODE = { width: 128, height: 34, isSwitch: false };
 
 export const linkId = (ends: string[]) => [...ends].sort().join(" ");
 const centre = (box: Box): Point => ({ x: box.x + box.width / 2, y: box.y + box.height / 2 });
@@ -39,11 +39,15 @@ function tiersOf(nodes: string[], switches: string[], neighbours: Map<string, st
   return tiers;
 }
 
-function placeInRing(nodes: string[], boxes: Layout["boxes"]) {
+function placeInRing(nodes: string[], boxes: Layout["boxes"], isUpright: boolean) {
   const radius = Math.max(230, nodes.length * 34);
   nodes.forEach((name, index) => {
     const angle = Math.PI * (1 + (2 * index) / nodes.length);
-    boxes.set(name, { ...NODE, x: radius * Math.cos(angle), y: 0.6 * radius * Math.sin(angle) });
+    const [along, across] = [radius * Math.cos(angle), 0.6 * radius * Math.sin(angle)].map(Math.round) as [
+      number,
+      number,
+    ];
+    boxes.set(name, isUpright ? { ...NODE, x: across, y: along / 2.5 } : { ...NODE, x: along, y: across });
   });
 }
 
@@ -52,7 +56,11 @@ function placeInTiers(nodes: string[], tiers: string[][], neighbours: Map<string
   const [leaves = [], ...upper] = tiers;
   const leavesOf = (node: string) => (neighbours.get(node) ?? []).filter((each) => leaves.includes(each)).sort(byName);
   const rows = isRacked ? Math.max(4, Math.ceil(Math.sqrt(2 * nodes.length))) : 1;
-  const [shape, top] = isRacked ? [RACKED_NODE, 95] : [NODE, TIER];
+  const [least, top] = isRacked ? [RACKED_NODE, 95] : [NODE, TIER];
+  const shape = {
+    ...least,
+    width: Math.max(least.width, ...nodes.map((name) => Math.min(260, 44 + 7.5 * name.length))),
+  };
   const lanes: { node: string; leaf: string; x: number; y: number; end: number }[] = [];
   let x = 0;
   for (const leaf of [...leaves, undefined]) {
@@ -62,7 +70,7 @@ function placeInTiers(nodes: string[], tiers: string[][], neighbours: Map<string
       let lane = x + (isRacked ? LANE * column.flatMap(leavesOf).length : 0);
       x = lane + 8;
       column.forEach((node, row) => {
-        const box = { ...shape, x, y: top + row * (shape.height + 8) };
+        const box = { ...shape, x, y: top + row * (shape.height + 6) };
         boxes.set(node, box);
         for (const [index, each] of isRacked ? leavesOf(node).entries() : []) {
           lanes.push({ node, leaf: each, x: lane, y: centre(box).y + index * LANE, end: x });
@@ -101,17 +109,17 @@ function straight(one: Box, other: Box, bows: boolean): Wire {
   return { path: `M${low.x},${low.y} L${high.x},${high.y}`, label };
 }
 
-export function lay(nodeNames: string[], switches: string[], links: string[][]): Layout {
+export function lay(nodeNames: string[], switches: string[], links: string[][], isNarrow: boolean): Layout {
   const nodes = [...nodeNames].sort(byName);
   const neighbours = new Map([...nodes, ...switches].map((name) => [name, [] as string[]]));
   for (const [one = "", other = ""] of links) {
     neighbours.get(one)?.push(other);
     neighbours.get(other)?.push(one);
   }
-  const isRacked = switches.length > 0 && nodes.length > MOST_IN_A_ROW;
+  const isRacked = switches.length > 0 && (isNarrow || nodes.length > MOST_IN_A_ROW);
   const layout: Layout = { boxes: new Map(), wires: new Map(), isRacked, width: 0, height: 0 };
   if (switches.length) placeInTiers(nodes, tiersOf(nodes, switches, neighbours), neighbours, layout);
-  else placeInRing(nodes, layout.boxes);
+  else placeInRing(nodes, layout.boxes, isNarrow);
   for (const ends of links) {
     const [one, other] = ends.map((name) => layout.boxes.get(name));
     if (one && other && !layout.wires.has(linkId(ends))) {
@@ -134,7 +142,7 @@ export function lay(nodeNames: string[], switches: string[], links: string[][]):
 
 /** A tunnel is drawn beside the links, since it is not one. */
 export function arc(one: Box, other: Box, isRacked: boolean): string {
-  if (isRacked) {
+  if (isRacked || one.x === other.x) {
     const [from, to] = one.x <= other.x ? [one, other] : [other, one];
     const [start, y1, y2] = [from.x + from.width, centre(from).y, centre(to).y];
     if (from.x === to.x) return `M${start},${y1} C${start + 32},${y1} ${start + 32},${y2} ${start},${y2}`;
@@ -142,6 +150,6 @@ export function arc(one: Box, other: Box, isRacked: boolean): string {
     return `M${start},${y1} C${middle},${y1} ${middle},${y2} ${to.x},${y2}`;
   }
   const [from, to] = [one, other].map((box) => ({ x: centre(box).x, y: box.y + box.height })) as [Point, Point];
-  const dip = Math.min(70, 24 + Math.abs(from.x - to.x) / 12);
+  const dip = Math.min(56, 24 + Math.abs(from.x - to.x) / 12);
   return `M${from.x},${from.y} C${from.x},${from.y + dip} ${to.x},${to.y + dip} ${to.x},${to.y}`;
 }

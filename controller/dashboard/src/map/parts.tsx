@@ -14,16 +14,20 @@ import type { LinkLoad, NodeStatus, State } from "../api/types";
 import { encryption } from "../lib/explain";
 import { count, rate, sentence, shortRate } from "../lib/format";
 import { nodePath } from "../lib/params";
+import { Bar } from "../ui/basics";
 import type { Wire } from "./layout";
 
 export type Emphasis = "" | "lit" | "dim";
-export type Place = Node<{ name: string; status?: NodeStatus; isSmall: boolean; emphasis: Emphasis }, "place">;
+export type Place = Node<
+  { name: string; status?: NodeStatus; isSmall: boolean; uplink?: LinkLoad; emphasis: Emphasis },
+  "place"
+>;
 export type LinkEdge = Edge<Wire & { link?: LinkLoad; isLabelled: boolean; emphasis: Emphasis }, "link">;
 export type TunnelEdge = Edge<{ path: string; state: State }, "tunnel">;
 
 const BUSY = 1e7; // bit/s; less is only probes and chatter
 
-function PlaceBox({ data: { name, status, isSmall, emphasis } }: NodeProps<Place>) {
+function PlaceBox({ data: { name, status, isSmall, uplink, emphasis } }: NodeProps<Place>) {
   return (
     <>
       <Handle type="source" position={Position.Top} isConnectable={false} />
@@ -33,11 +37,17 @@ function PlaceBox({ data: { name, status, isSmall, emphasis } }: NodeProps<Place
           href={nodePath(name)}
           className={`place node ${status.state} ${emphasis}`}
           title={status.reason ? `${name}: ${status.reason}` : name}
-          aria-label={`${name}, ${status.state}`}
         >
           <span className={`state ${status.state}`}>
             <span className="clip">{name}</span>
           </span>
+          <span className="hidden"> is {status.state} </span>
+          {isSmall && uplink?.capacity && (
+            <span className="gauges">
+              <Bar share={usageOf(uplink).loadShare} />
+              <Bar kind="booked" share={usageOf(uplink).bookedShare} />
+            </span>
+          )}
           {!isSmall && (
             <span className="note clip">
               {status.state === "up" ? encryption(status).where : sentence(status.state)}
@@ -61,6 +71,10 @@ export function usageOf(link: LinkLoad) {
   const share = (amount: number) => (link.capacity ? Math.min(1, amount / link.capacity) : 0);
   return { load, booked, loadShare: share(load), bookedShare: share(booked) };
 }
+
+/** In whole per cents, so that idle links do not keep changing places. */
+export const fullness = (link: LinkLoad) =>
+  Math.round(100 * Math.max(usageOf(link).loadShare, usageOf(link).bookedShare));
 
 function LinkLine({ data }: EdgeProps<LinkEdge>) {
   if (!data) return null;

@@ -3,8 +3,8 @@ import { EVENTS_KEPT, events } from "../api/live";
 import { useAudit } from "../api/queries";
 import type { FabricEvent, Schemas } from "../api/types";
 import { matches, number } from "../lib/format";
-import { Button, Empty, NodeLinks, Page, SliceLink, StateBadge, Waiting, When, Words } from "../ui/basics";
-import { Listing } from "../ui/lists";
+import { Button, Empty, NodeLinks, Page, SliceLink, Waiting, When, Words } from "../ui/basics";
+import { Listing, StateAndReason } from "../ui/lists";
 import type { Column } from "../ui/Table";
 
 const KINDS = { "": "Any kind", slice: "Slices", tunnel: "Tunnels", node: "Nodes", warning: "Warnings" };
@@ -12,13 +12,8 @@ const KINDS = { "": "Any kind", slice: "Slices", tunnel: "Tunnels", node: "Nodes
 function details({ type, state, epoch, message }: FabricEvent) {
   if (type === "resync") return "Some events were missed here, or the server restarted";
   if (epoch) return `New keys, epoch ${epoch}`;
-  return (
-    (state || message) && (
-      <>
-        {state && <StateBadge state={state} />} <Words text={message ?? ""} />
-      </>
-    )
-  );
+  if (state) return <StateAndReason state={state} reason={message} />;
+  return message && <Words text={message} />;
 }
 
 const EVENT_COLUMNS: Column<FabricEvent>[] = [

@@ -12,6 +12,7 @@ import { RateChart } from "../ui/RateChart";
 import { Table } from "../ui/Table";
 import { NewSliceButton } from "./Slices";
 
+const MOST_NAMED = 3;
 const ICONS = { up: ShieldCheck, pending: Clock, degraded: ShieldAlert, down: ShieldAlert };
 
 export function Overview({ status }: { status: Status }) {
@@ -34,8 +35,16 @@ export function Overview({ status }: { status: Status }) {
   );
 }
 
+function whereItAils(nodes: Status["nodes"], tunnels: Status["tunnels"]): string {
+  const ailing = nodes.filter((each) => each.state !== "up").sort((a, b) => rank(a.state) - rank(b.state));
+  const named = ailing.slice(0, MOST_NAMED).map((each) => `${each.name} is ${each.state}`);
+  const more = ailing.length > named.length ? [`${count(ailing.length - named.length, "more node")} not up`] : [];
+  const working = `${number(tunnels.filter((each) => each.state === "up").length)} of ${count(tunnels.length, "tunnel")} up`;
+  return [...named, ...more, working].join(" · ");
+}
+
 function summary({ tunnels, nodes, slices, healthy, warnings }: Status): string {
-  if (!healthy) return "A slice never falls back to sending in clear: what cannot be encrypted is dropped.";
+  if (!healthy) return whereItAils(nodes, tunnels);
   if (!slices.length) return "A slice is a tenant's own network, with its own post-quantum keys.";
   const kems = [...new Set(tunnels.map((each) => each.kem))].sort().join(" or ");
   const places = [...new Set(nodes.map((each) => encryption(each).where))].sort();

@@ -54,7 +54,7 @@ function Details({ status, now }: { status: Status; now: SliceStatus }) {
       lead={slice.description}
       actions={<SliceActions now={now} etag={data.etag} tunnels={tunnels.length} />}
     >
-      {now.reason && (
+      {now.reason && !warnings.some((each) => each.severity === "error") && (
         <Notice tone={now.state === "pending" ? "info" : "warning"}>
           <Words text={now.reason} />
         </Notice>

@@ -73,7 +73,7 @@ function Result({ trace: { delivered, reason, steps = [] } }: { trace: Schemas["
           <ol className="steps">
             {steps.map(({ node, summary, spi, epoch, ovs_trace }) => (
               <li key={node + summary}>
-                <NodeLink name={node} /> {summary}
+                On <NodeLink name={node} />, it {summary}
                 {spi && <p className="note">{`SPI ${spi}, epoch ${epoch}`}</p>}
                 {ovs_trace && (
                   <details>

@@ -35,7 +35,9 @@ const common = ({ error }: FieldProps) =>
 
 const Caption = ({ label, hideLabel }: FieldProps) => <Label className={hideLabel ? "hidden" : "label"}>{label}</Label>;
 
-function Below({ hint, error }: FieldProps) {
+function Below({ label, hint, error = "" }: FieldProps) {
+  // Some of the server's messages go on from the field's name.
+  const subject = /^(is|must|needs|goes|adds) /.test(error) ? `${label} ` : "";
   return (
     <>
       {hint && !error && (
@@ -44,7 +46,7 @@ function Below({ hint, error }: FieldProps) {
         </Text>
       )}
       <FieldError className="field-error">
-        <Words text={sentence(error ?? "")} />
+        <Words text={sentence(subject + error)} />
       </FieldError>
     </>
   );
