@@ -61,14 +61,14 @@ def has_node() -> bool:
 
 
 class BuildWithDashboard(build_py):
-    """Files that `make setup` or an sdist brought are used if they are current. Only the server needs any."""
+    """Without Node.js it takes the files that `make setup` or an sdist brought, or goes without."""
 
     def run(self) -> None:
         super().run()
         if self.editable_mode:
             return
         if has_node():
-            subprocess.check_call([DASHBOARD / "build.sh"])
+            subprocess.check_call(["bash", DASHBOARD / "build.sh"])
         target = Path(self.build_lib, "pqslice/controller/dashboard/static")
         shutil.rmtree(target, ignore_errors=True)
         if (DASHBOARD / "static/index.html").exists():

@@ -1,12 +1,14 @@
 """The lab and the package, as a new user meets them."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 from scapy.utils import rdpcap
 from support import PQSLICE, ROOT, eventually
@@ -41,6 +43,9 @@ def test_the_demo_and_the_commands_that_it_prints(lab):
         [ROOT / "scripts/demo.sh"], env=os.environ | {"PQSLICE_LAB": lab.system.name}, capture_output=True, text=True
     )
     assert demo.returncode == 0, demo.stdout + demo.stderr
+    url, token = re.search(r"^(http://\S+)/#token=(\S+)$", demo.stdout, re.M).groups()
+    assert httpx.get(f"{url}/api/v1/whoami", headers={"Authorization": f"Bearer {token}"}, trust_env=False).is_success
+    assert "/static/main.js" in httpx.get(url, trust_env=False).text
     commands = demo.stdout.partition("then stop it:\n")[2].splitlines()
     assert commands[-1].endswith("lab down")
     for command in commands:
@@ -85,6 +90,15 @@ def test_what_is_missing_is_named_in_one_line_with_its_cure(lab, tmp_path):
         assert cure in complaint and complaint.count("\n") == 1
 
 
+def path_without_node(links):
+    links.mkdir()
+    for directory in os.get_exec_path():
+        for program in Path(directory).glob("*"):
+            if program.name not in ("node", "nodejs", "npm") and not (links / program.name).is_symlink():
+                (links / program.name).symlink_to(program.absolute())
+    return str(links)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("form", "example"), [("wheel", "two-dpus"), ("git URL", "leaf-spine")])
 def test_an_installed_package_brings_up_an_example(lab, form, example, tmp_path, monkeypatch):
@@ -97,10 +111,13 @@ def test_an_installed_package_brings_up_an_example(lab, form, example, tmp_path,
         (source,) = tmp_path.glob("*.whl")
     subprocess.run(
         [*pip, "--python", "venv/bin/python", "install", "--no-compile", "-c", ROOT / "requirements.lock", source],
+        env=os.environ | {"PATH": path_without_node(tmp_path / "programs")},
         check=True,
     )
     installed = {"program": [tmp_path / "venv/bin/pqslice"], "PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
     lab.cli("lab", "up", example, **installed)
+    page, script = (httpx.get(lab.lab.login.url + path, trust_env=False) for path in ("/", "/static/main.js"))
+    assert (script.is_success, "without Node.js" in page.text) == (form == "wheel", form != "wheel")
     first, second, *_ = lab.cli("lab", "info", "--json", **installed).json["endpoints"].items()
     lab.cli("lab", "exec", first[0], "--", "ping", "-c1", second[1]["ip"], **installed)
     assert (

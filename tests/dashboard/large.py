@@ -1,0 +1,104 @@
+"""1,000 slices on 50 nodes. Run it as root to measure the dashboard: python tests/dashboard/large.py"""
+
+import contextlib
+import random
+import statistics
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))
+
+from browsing import Visitor, chromium
+from playwright.sync_api import expect
+from support.fabric import Fabric
+
+NODES = [f"dpu-{number}" for number in range(1, 51)]
+LEAVES, SPINES = [f"leaf-{number}" for number in range(1, 6)], ["spine-1", "spine-2"]
+
+
+def topology():
+    draw = random.Random(1)
+    links = [{"between": [node, LEAVES[index // 10]], "capacity": "100G"} for index, node in enumerate(NODES)]
+    links += [{"between": [leaf, spine], "capacity": "400G"} for leaf in LEAVES for spine in SPINES]
+    slices = {
+        f"slice-{number}": {
+            "tenant": f"tenant-{number % 40}",
+            "description": f"Workload {number}",
+            "bandwidth": {"guaranteed": f"{draw.randint(1, 4)}00M"},
+            "endpoints": {node: {"node": node, "port": f"vf{number}"} for node in draw.sample(NODES, 3)},
+        }
+        for number in range(1, 1001)
+    }
+    nodes = {name: {"address": f"192.0.2.{number}"} for number, name in enumerate(NODES, 1)}
+    return {"name": "large", "nodes": nodes, "switches": LEAVES + SPINES, "links": links, "slices": slices}
+
+
+@contextlib.contextmanager
+def bare_server():
+    """A real server and store. The lab is kept from building the nodes, which so never join."""
+    with Fabric.up({"name": "large"}) as fabric:
+        fabric.system.stop("@server", "follower")
+        yield fabric
+
+
+def feed_throughput(visitor):
+    """No node reports, so the browser is given a reading in which every endpoint sends."""
+    draw = random.Random(2)
+    slices = {
+        name: {node: draw.randint(1, 10**8) for node in entry["endpoints"]}
+        for name, entry in topology()["slices"].items()
+    }
+    reading = {"total": sum(rate for each in slices.values() for rate in each.values()), "slices": slices}
+    visitor.context.route("**/api/v1/throughput", lambda route: route.fulfill(json=reading))
+    return reading
+
+
+# From the last key or click, or from the navigation, to the frame after the selector first matches.
+_STOPWATCH = """
+let started = 0
+for (const kind of ['click', 'input']) addEventListener(kind, event => { started = event.timeStamp }, true)
+window.timeUntil = selector => new Promise(resolve => {
+    const painted = () => setTimeout(() => resolve(performance.now() - started))
+    const look = () => document.querySelector(selector) ? painted() : requestAnimationFrame(look)
+    requestAnimationFrame(look)
+})
+window.loaded = timeUntil('.place')
+"""
+
+
+def measure(visitor):
+    page, times = visitor.page, {}
+
+    def timed(name, act, selector):
+        page.evaluate("selector => { window.done = timeUntil(selector) }", selector)
+        act()
+        times[name] = page.evaluate("done")
+
+    page.add_init_script(_STOPWATCH)
+    feed_throughput(visitor)
+    page.goto(f"/#token={visitor.token}")
+    times["Open the overview, with the map"] = page.evaluate("loaded")
+    timed("Light up a slice", lambda: visitor.field("Light up a slice").fill("slice-777"), ".switch.lit")
+    page.keyboard.press("Tab")
+    timed("Open the slices", lambda: visitor.go_to("Slices"), "table[aria-label=Slices]")
+    expect(page.get_by_text("Workload 1", exact=True)).to_be_visible()
+    timed("Sort them by throughput", visitor.button("Throughput").click, "th[aria-sort]")
+    timed("Search them", lambda: page.get_by_role("searchbox").fill("slice-777"), "tbody tr:only-child")
+    timed("Open one", visitor.link("slice-777").click, "table[aria-label=Tunnels]")
+    return times
+
+
+def main():
+    with bare_server() as fabric, chromium() as browser:
+        fabric.api.put("/topology", json=topology()).raise_for_status()
+        runs = []
+        for _ in range(9):
+            with Visitor(browser, fabric) as visitor:
+                runs.append(measure(visitor))
+    for name in runs[0]:
+        times = [run[name] for run in runs]
+        sys.stdout.write(f"| {name} | {statistics.median(times):.0f} ms | {max(times):.0f} ms |\n")
+
+
+if __name__ == "__main__":
+    main()
