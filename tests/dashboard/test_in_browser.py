@@ -316,6 +316,7 @@ def test_a_stopped_node_shows_with_its_cause_and_fix_through_the_event_stream(vi
     cause = "b: its controller is not connected.*Check that pqslice run is running on b"
     expect(visitor.card("Causes and fixes").get_by_role("listitem")).to_have_text([re.compile(cause)])
     expect(visitor.on_map("b", "down")).to_be_visible()
+    expect(page.get_by_text("b is down · 0 of 2 tunnels up")).to_be_visible()
     visitor.check_accessibility()
     visitor.link("red").click()
     expect(visitor.card("Causes and fixes")).to_contain_text(re.compile(cause))

@@ -32,7 +32,7 @@ def test_empty_pages_say_what_to_do(visitor, fabric):
 
 
 def test_what_the_lab_cannot_make_is_worded_from_an_altered_status(visitor, fabric):
-    """A card, the kernel backend and OVN."""
+    """A card, the kernel backend, OVN and a second server."""
     topology = large.topology()
     topology["slices"] = {"s": {"endpoints": {node: {"node": node, "port": "vf0"} for node in large.NODES[:3]}}}
     fabric.api.put("/topology", json=topology, params={"prune": True}).raise_for_status()
@@ -42,6 +42,7 @@ def test_what_the_lab_cannot_make_is_worded_from_an_altered_status(visitor, fabr
     nodes["dpu-2"] |= reported | {"offload": "crypto", "offload_reason": "no packet offload: no pool"}
     nodes["dpu-3"] |= reported | {"offload_reason": "the card has no crypto"}
     status["slices"][0]["managed_by"] = "ovn"
+    status["servers"] = [{"address": state, "state": state, "version": "1"} for state in ("up", "down")]
     visitor.context.route("**/api/v1/status", lambda route: route.fulfill(json=status))
     page = visitor.open("/slices/s")
     expect(visitor.cells("Tunnels", "Encrypted in").first).to_have_text(
@@ -52,6 +53,8 @@ def test_what_the_lab_cannot_make_is_worded_from_an_altered_status(visitor, fabr
     visitor.link("dpu-1").first.click()
     expect(visitor.card("Details")).to_contain_text("2 of 8 tunnels")
     expect(visitor.card("Ports").get_by_role("row").last).to_contain_text("vf1Free")
+    visitor.go_to("Nodes")
+    expect(visitor.cells("Servers", "State")).to_have_text(["Up", "Down"])
 
 
 def test_a_thousand_slices_on_fifty_nodes(visitor, fabric):

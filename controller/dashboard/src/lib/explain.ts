@@ -6,9 +6,9 @@ export const WORST_FIRST: State[] = ["down", "degraded", "pending", "up"];
 export const rank = (state: State) => WORST_FIRST.indexOf(state);
 
 export function verdict(status: Status): { state: State; headline: string } {
-  const { slices, nodes, warnings } = status;
+  const { slices, nodes, warnings, servers = [] } = status;
   const ailing = slices.filter((each) => each.state !== "up");
-  const states = new Set([...slices, ...nodes].map((each) => each.state));
+  const states = new Set([...slices, ...nodes, ...servers].map((each) => each.state));
   const hasError = warnings.some((each) => each.severity === "error");
   const state = hasError ? "down" : (WORST_FIRST.find((each) => states.has(each)) ?? "pending");
   if (ailing.length) {

@@ -35,16 +35,16 @@ export function Overview({ status }: { status: Status }) {
   );
 }
 
-function whereItAils(nodes: Status["nodes"], tunnels: Status["tunnels"]): string {
-  const ailing = nodes.filter((each) => each.state !== "up").sort((a, b) => rank(a.state) - rank(b.state));
+function whereItAils({ nodes, tunnels, servers = [] }: Status): string {
+  const machines = [...nodes, ...servers.map(({ address, state }) => ({ name: `Server ${address}`, state }))];
+  const ailing = machines.filter((each) => each.state !== "up").sort((a, b) => rank(a.state) - rank(b.state));
   const named = ailing.slice(0, MOST_NAMED).map((each) => `${each.name} is ${each.state}`);
-  const more = ailing.length > named.length ? [`${count(ailing.length - named.length, "more node")} not up`] : [];
+  const more = ailing.length > named.length ? [`${number(ailing.length - named.length)} more not up`] : [];
   const working = `${number(tunnels.filter((each) => each.state === "up").length)} of ${count(tunnels.length, "tunnel")} up`;
   return [...named, ...more, working].join(" · ");
 }
 
-function summary({ tunnels, nodes, slices, healthy, warnings }: Status): string {
-  if (!healthy) return whereItAils(nodes, tunnels);
+function summary({ tunnels, nodes, slices, warnings }: Status): string {
   if (!slices.length) return "A slice is a tenant's own network, with its own post-quantum keys.";
   const kems = [...new Set(tunnels.map((each) => each.kem))].sort().join(" or ");
   const places = [...new Set(nodes.map((each) => encryption(each).where))].sort();
@@ -67,7 +67,7 @@ function Verdict({ status }: { status: Status }) {
       <Icon aria-hidden size={28} />
       <div aria-live="polite">
         <h1>{title}</h1>
-        <p className="lead">{isStale ? `Last known: ${headline}.` : summary(status)}</p>
+        <p className="lead">{isStale ? `Last known: ${headline}.` : (status.healthy ? summary : whereItAils)(status)}</p>
       </div>
       {!status.slices.length && status.nodes.length > 0 && <NewSliceButton />}
     </div>
