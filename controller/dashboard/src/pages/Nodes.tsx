@@ -86,23 +86,27 @@ export function Nodes({ status }: { status: Status }) {
           <Empty icon={Server} title="No nodes yet">
             {seesFabric ? <HowToAddNodes /> : "Create a slice, and its nodes appear here."}
           </Empty>
-}
-/>
-<Servers servers={status.servers ?? []} />
-</Page>
-);
+        }
+      />
+      <Servers servers={status.servers ?? []} />
+    </Page>
+  );
 }
 
 function Servers({ servers }: { servers: NonNullable<Status["servers"]> }) {
   if (servers.length < 2) return null;
   return (
     <Card title="Servers">
-      <Table label="Servers" rows={servers} keyOf={(server) => server.address}
+      <Table
+        label="Servers"
+        rows={servers}
+        keyOf={(server) => server.address}
         columns={[
           { title: "Address", cell: (server) => server.address },
           { title: "State", cell: (server) => <StateAndReason {...server} /> },
           { title: "Version", cell: (server) => server.version },
-        ]} />
+        ]}
+      />
     </Card>
   );
 }

@@ -67,7 +67,9 @@ function Verdict({ status }: { status: Status }) {
       <Icon aria-hidden size={28} />
       <div aria-live="polite">
         <h1>{title}</h1>
-        <p className="lead">{isStale ? `Last known: ${headline}.` : (status.healthy ? summary : whereItAils)(status)}</p>
+        <p className="lead">
+          {isStale ? `Last known: ${headline}.` : (status.healthy ? summary : whereItAils)(status)}
+        </p>
       </div>
       {!status.slices.length && status.nodes.length > 0 && <NewSliceButton />}
     </div>
