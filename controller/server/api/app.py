@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from pqslice.common.errors import Unavailable
-from pqslice.controller.server.api import dashboard, fabric, observing, problems, reference, slices, traffic
+from pqslice.controller.server.api import dashboard, fabric, observing, operations, problems, reference, slices, traffic
 from pqslice.controller.server.api.requests import Anyone
 from pqslice.controller.server.api.shapes import MergePatch, NewSlice, NewToken, SliceBody
 from pqslice.controller.server.events import Event
@@ -83,6 +83,7 @@ def _document(app: FastAPI) -> Json:
     )
     # Bodies are read by the topology reader and not by FastAPI, which so does not know of these.
     unseen: list[type[BaseModel]] = [NewSlice, SliceBody, MergePatch, NewToken, Event, problems.ProblemDocument]
+    unseen += operations.BODIES
     _, extra = models_json_schema(
         [(each, "validation") for each in unseen], ref_template="#/components/schemas/{model}"
     )
