@@ -29,6 +29,7 @@ lint: test-setup
 	$(BIN)/python -m pqslice.controller.server.api.app | $(NPM) run types
 	$(NPM) run lint
 	cargo fmt $(ENGINE) --check
+	cargo fmt --manifest-path dpu/engine/fuzz/Cargo.toml --check
 	cargo clippy $(ENGINE) --locked --quiet --all-targets -- -D warnings
 
 # The engine for a DPU's Arm cores. Only rustup has the standard library for another architecture.

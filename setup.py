@@ -80,7 +80,7 @@ class BuildWithDashboard(build_py):
 setup(
     package_dir={"": "src"},
     packages=find_namespace_packages(
-        "src", include=["pqslice*"], exclude=["*.__pycache__", *(f"{each}*" for each in NOT_PACKAGES)]
+        "src", include=["pqslice*"], exclude=["*.__pycache__", *NOT_PACKAGES, *(f"{each}.*" for each in NOT_PACKAGES)]
     ),
     package_data={"pqslice": ["py.typed"], "": ["*.yaml", "*.ovsschema"]},
     include_package_data=False,

@@ -15,7 +15,6 @@ from pqslice.common.errors import BadInput, PqsliceError, cause
 from pqslice.common.listener import listen
 from pqslice.common.tasks import first_to_end, keep_trying
 from pqslice.controller.server import cluster
-from pqslice.controller.server.api import operations, problems
 from pqslice.controller.server.api.app import make_app
 from pqslice.controller.server.deployment import Deployment
 from pqslice.controller.server.duties import Duties
@@ -40,7 +39,6 @@ async def serve(settings: Settings) -> None:
     store_socket = settings.run_dir / "store.sock"
     app, local_socket = make_app(service, nodes), settings.run_dir / "api.sock"
     app.state.deployment, app.state.store_socket = deployment, store_socket
-    app.include_router(operations.router, prefix="/api/v1", responses=problems.documented(401, 403, 422))
     if bool(settings.tls_cert) != bool(settings.tls_key):
         raise BadInput("--tls-cert and --tls-key go together")
     config = _http_config(app, settings.tls_cert, settings.tls_key)

@@ -9,7 +9,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
-import vici  # type: ignore[import-untyped]
+import vici
 
 from pqslice.common.errors import PqsliceError
 from pqslice.controller.topology.model import Json
@@ -19,7 +19,7 @@ from pqslice.lab.system import System
 
 CHARON = Path("/usr/lib/ipsec/charon")
 LIBIPSEC = Path("/usr/lib/ipsec/plugins/libstrongswan-kernel-libipsec.so")
-PACKAGES = "strongswan-charon libcharon-extra-plugins libstrongswan-standard-plugins"
+PACKAGES = "strongswan-charon strongswan-swanctl libcharon-extra-plugins libstrongswan-standard-plugins"
 ADDRESSES = {"swan-a": "192.0.2.1", "swan-b": "192.0.2.2"}
 PATIENCE = 120
 _SETTINGS = """charon {

@@ -63,7 +63,7 @@ def make_app(service: Service, nodes: Nodes) -> FastAPI:
 
 def _routed() -> FastAPI:
     app = FastAPI(openapi_url=None, generate_unique_id_function=lambda route: route.name, redirect_slashes=False)
-    for router in (slices.router, fabric.router, observing.router, traffic.router):
+    for router in (slices.router, fabric.router, observing.router, traffic.router, operations.router):
         app.include_router(router, prefix="/api/v1", responses=_GUARDED)
     app.include_router(observing.metrics_router, responses=_GUARDED)
     app.include_router(_open)
