@@ -77,6 +77,8 @@ class Stale(BadInput):
 
 def printable(text: str, limit: int = 80) -> str:
     """Someone else's text, made safe for one line of a terminal or a log."""
+    if len(text) <= limit and text.isprintable():
+        return text
     shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit])
     return shown + ("..." if len(text) > limit else "")
 

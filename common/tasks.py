@@ -111,9 +111,9 @@ class Changes:
 
     def announce(self) -> None:
         self.count += 1
-        self._also()
         self._event.set()
         self._event = asyncio.Event()
+        self._also()
 
     async def next(self) -> None:
         await self._event.wait()

@@ -43,6 +43,7 @@ SUCCESSORS: dict[Table, set[Table]] = {
     Table.OUTPUT: set(),
 }
 
+_NEXT_TABLE = re.compile(r"(?:goto_table:|resubmit\(,)(\d+)")
 # Set in the cookie of every flow that we install, and of none that is learned.
 OURS = 1 << 63
 LONGEST_TIMEOUT = 0xFFFF  # seconds; OpenFlow gives it 16 bits
@@ -61,7 +62,7 @@ class Flow:
     ends_at: float = math.inf  # on the monotonic clock
 
     def __post_init__(self) -> None:
-        targets = {int(table) for table in re.findall(r"(?:goto_table:|resubmit\(,)(\d+)", self.actions)}
+        targets = set(map(int, _NEXT_TABLE.findall(self.actions)))
         assert targets <= SUCCESSORS[self.table], f"{self.table.name} may not lead to {targets}"
 
     @cached_property
@@ -77,8 +78,8 @@ class Flow:
 
 
 def goto(table: Table) -> str:
-    return f"goto_table:{table:d}"
+    return f"goto_table:{table.value}"
 
 
 def visit(table: Table) -> str:
-    return f"resubmit(,{table:d})"
+    return f"resubmit(,{table.value})"

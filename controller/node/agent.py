@@ -55,6 +55,10 @@ class Agent:
             metrics = [exporter.serve(listen, self._metrics)] if (listen := self._settings.metrics_listen) else []
             await first_to_end(data_path, *metrics, self._servers.run(), self._keep_saving())
 
+    @property
+    def busy_for(self) -> float:
+        return self._path.busy_for if self._path else 0
+
     def _metrics(self) -> bytes:
         from pqslice.controller.metrics import Page
 

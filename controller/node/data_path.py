@@ -31,6 +31,9 @@ from pqslice.ovs.bridge import Port
 
 log = logging.getLogger(__name__)
 
+SECONDS_PER_EXCHANGE = 0.001  # about, on a server's core
+LONGEST_PAUSE = 0.25
+
 
 @dataclass(frozen=True)
 class Applied:
@@ -76,19 +79,24 @@ class DataPath:
     flow_drops: Mapping[tuple[int, str], int] = field(default_factory=dict)
     meter_drops: Mapping[int, int] = field(default_factory=dict)
     news: set[str] = field(default_factory=set)  # the slices whose reports are out of date
-    audits: Rhythm = field(default_factory=lambda: Rhythm(shortest=1, per_second=70))  # of tunnels
-    inspections: Rhythm = field(default_factory=lambda: Rhythm(shortest=2, per_second=300))  # of flows
 
     def __post_init__(self) -> None:
         self._planner, self._layouts = wanted.Planner(self.name), Layouts()
         self._plan: _Plan | None = None
+        self.audits = Rhythm(shortest=1, per_second=70, size=lambda: len(self.tunnels.active))
+        self.inspections = Rhythm(shortest=2, per_second=300, size=lambda: len(self.switch.flows))
 
     async def run(self, current: Callable[[], Intent | None], done: Callable[[], None]) -> None:
         """Until `current` returns None, which says that the node's own settings have changed."""
         while intent := current():
             await self.reconcile(intent)
             done()
+            await asyncio.sleep(min(LONGEST_PAUSE, self.busy_for))  # so that one pass serves many new keys
             await self.nudge.wait(max(0, min(self.audits.due, self.inspections.due) - time.monotonic()))
+
+    @property
+    def busy_for(self) -> float:
+        return self.tunnels.backlog * SECONDS_PER_EXCHANGE
 
     async def watch_backend(self) -> NoReturn:
         while True:
@@ -185,7 +193,7 @@ class DataPath:
         return Machine(links, uplink, representors, self.switch.bridge.ports, functions), facts
 
     async def _audit(self) -> None:
-        with self.audits.reading(len(self.tunnels.active)):
+        with self.audits.reading():
             try:
                 self.capability = await self.backend.prepare(Forwarding(self._in_hardware, self._stop_traffic))
                 self.repairs.note("block policies", self.capability.repaired)
@@ -198,7 +206,7 @@ class DataPath:
                 await self._suspend("backend", str(error))
 
     async def _inspect(self) -> None:
-        with self.inspections.reading(len(self.switch.flows)):
+        with self.inspections.reading():
             inspection = await self.switch.inspect()
             self.flow_drops, self.meter_drops = inspection.drops, await self.switch.openflow.metered_drops()
             self.repairs.note("flows", inspection.damaged)

@@ -15,10 +15,15 @@ from pqslice.controller.protocol import Certified, Intent, Refused, Report, Trac
 from pqslice.controller.settings import NODE_PORT, host_and_port
 from pqslice.pqc.tls import Channel, Endpoint, Untimely
 
+GLANCE = 0.05
 REPORTING_SHARE, REPORTING_BURST = 0.2, 0.5  # of the node's time, and in seconds
 
 
 class Node(Protocol):
+    @property
+    def busy_for(self) -> float:
+        """Seconds for which a report would soon be out of date."""
+
     def on_certificate(self, renewed: Certified) -> None: ...
 
     def on_intent(self, message: Intent, earlier: Intent | None) -> Intent:
@@ -116,3 +121,5 @@ class _Link:
             await channel.drain()
             await asyncio.sleep(min(protocol.HEARTBEAT, max(0.002, rest)))
             await self.report_soon.wait(max(0, heartbeat - time.monotonic()))
+            while self._node.busy_for > GLANCE and time.monotonic() < heartbeat:
+                await asyncio.sleep(GLANCE)

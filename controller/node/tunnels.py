@@ -22,6 +22,7 @@ from pqslice.pqc.tls import Channel
 
 log = logging.getLogger(__name__)
 
+STALLED = 0.3  # seconds without a finished exchange
 BATCH = 64  # requests to the backend at once; their replies must fit a netlink socket
 
 Item = TypeVar("Item")
@@ -48,6 +49,8 @@ class Tunnels:
         self._held: dict[int, Route] | None = None  # by tag; None until the backend is read
         self._to_redo: set[TunnelId] | None = None  # None unless the backend was read since
         self._news: set[str] = set()
+        self._awaiting_keys: set[TunnelId] = set()
+        self._last_progress = -math.inf
         self.keyed: dict[int, Keyed] = {}  # by tag
         self.active: dict[TunnelId, WantedTunnel] = {}
         self.refused: dict[TunnelId, str] = {}
@@ -59,6 +62,11 @@ class Tunnels:
         """The slices whose tunnels may have changed since the last call."""
         news, self._news = self._news, set()
         return news
+
+    @property
+    def backlog(self) -> int:
+        """Tunnels that are about to get keys, as far as the channels have lately been getting on with it."""
+        return len(self._awaiting_keys) if time.monotonic() < self._last_progress + STALLED else 0
 
     def exchange_of(self, tunnel_id: TunnelId) -> exchange.Tunnel | None:
         keying = self._keyings.get(tunnel_id.peer)
@@ -142,6 +150,8 @@ class Tunnels:
         self.active[tunnel_id], self._held[tunnel.tag] = wanted, tunnel.route
         found = _holding(self.state.tunnels.get(tunnel.tag), self.history[tunnel_id].epoch)
         self._keying(tunnel_id.peer).handle_policy(tunnel_id.slice, wanted.policy, found)
+        if self._keyings[tunnel_id.peer].tunnels[tunnel_id.slice].needs_keys:
+            self._awaiting_keys.add(tunnel_id)
 
     async def handle_channel(self, peer: str, channel: Channel) -> None:
         async with self._turn:
@@ -191,6 +201,7 @@ class Tunnels:
 
     def _stop_keying(self, tunnel_id: TunnelId) -> None:
         del self.active[tunnel_id]
+        self._awaiting_keys.discard(tunnel_id)
         self._keyings[tunnel_id.peer].handle_removal(tunnel_id.slice)
 
     def _forget(self) -> None:
@@ -262,6 +273,8 @@ class Tunnels:
                 self._news.add(action.slice)
                 self._changed()
             case Completed():
+                self._awaiting_keys.discard(tunnel_id)
+                self._last_progress = time.monotonic()
                 history.rekeys, history.exchange_seconds = history.rekeys + 1, action.seconds
                 self._news.add(action.slice)
                 log.info("new keys", extra=_about(tunnel_id, wanted) | {"epoch": history.epoch})

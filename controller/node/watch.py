@@ -4,7 +4,8 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 
 from pqslice.controller.protocol import Trouble
 
@@ -18,28 +19,29 @@ REPAIR_NOTICE = 600.0
 class Rhythm:
     """The more there is to read, the less often it is read."""
 
-    def __init__(self, shortest: float, per_second: float) -> None:
-        self._shortest, self._per_second = shortest, per_second
-        self._last, self._cost = -math.inf, math.inf
-        self.due = 0.0
+    def __init__(self, shortest: float, per_second: float, size: Callable[[], int]) -> None:
+        self._shortest, self._per_second, self._size = shortest, per_second, size
+        self._last, self._wanted_by = -math.inf, math.inf
+        self._costs = deque([0.0], maxlen=2)  # the lower counts, since other work may have run in between
+
+    @property
+    def due(self) -> float:
+        rest = max(self._shortest, self._size() / self._per_second, min(self._costs) / READING_SHARE)
+        return min(self._wanted_by, self._last + min(LONGEST_UNREAD, rest))
 
     @property
     def is_due(self) -> bool:
         return time.monotonic() >= self.due
 
     def hurry(self, at_once: bool = False) -> None:
-        self.due = min(self.due, 0 if at_once else self._last + self._shortest)
+        self._wanted_by = min(self._wanted_by, 0 if at_once else self._last + self._shortest)
 
     @contextlib.contextmanager
-    def reading(self, size: int) -> Iterator[None]:
-        started, self._last, self.due = time.process_time(), time.monotonic(), math.inf
-        try:
-            yield
-        finally:
-            # The lower of two, since other work may have run in between. A `hurry` in the meantime stands.
-            cost, self._cost = min(self._cost, spent := time.process_time() - started), spent
-            rest = max(self._shortest, size / self._per_second, cost / READING_SHARE)
-            self.due = min(self.due, time.monotonic() + min(LONGEST_UNREAD, rest))
+    def reading(self) -> Iterator[None]:
+        """A `hurry` in the meantime stands."""
+        started, self._last, self._wanted_by = time.process_time(), time.monotonic(), math.inf
+        yield
+        self._costs.append(time.process_time() - started)
 
 
 class Repairs:

@@ -59,6 +59,7 @@ class Assessor:
         self._tunnels: dict[str, list[TunnelStatus]] = {}
         self._troubled: dict[str, Judged] = {}
         self._names: dict[str, str] = {}  # by id
+        self.judged_all = False  # last time
         self._last: tuple[View, Mapping[str, Report], Mapping[str, object]] | None = None
 
     def assess(self, evidence: Evidence) -> Status:
@@ -66,7 +67,9 @@ class Assessor:
         warnings: list[Alert] = []
         nodes = {name: _node(name, evidence, warnings) for name in sorted(view.topology.nodes)}
         judge = Judge(view, nodes, reports)
-        for name in self._in_doubt(view, reports, nodes):
+        in_doubt = self._in_doubt(view, reports, nodes)
+        self.judged_all = len(in_doubt) >= len(view.topology.slices)
+        for name in in_doubt:
             self._troubled.pop(name, None)
             if name not in view.topology.slices:
                 del self._slices[name], self._tunnels[name]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Generic, NoReturn, TypeVar
 
-from pqslice.common.tasks import Allowance, Changes, Nudge
+from pqslice.common.tasks import Changes, Nudge
 from pqslice.controller.server import allocation, difference, health
 from pqslice.controller.server.alerts import alert
 from pqslice.controller.server.difference import Change
@@ -25,9 +25,7 @@ log = logging.getLogger(__name__)
 AUDIT_ENTRIES_KEPT = 10_000
 MOST_AUDITED_CHANGES = 50
 SECONDS_TO_RECONNECT = 6  # after our start, before a node that has not called counts as down
-# Of our time, at most: for events and those who wait, and for judging again what has not changed.
-ASSESSING_SHARE, AGEING_SHARE = 0.25, 0.01
-ASSESSING_BURST = 0.5  # seconds
+AGED_PER_SECOND = 50  # tunnels of which there is no news
 
 Result = TypeVar("Result")
 
@@ -66,11 +64,11 @@ class Service:
     def status(self) -> Status:
         view = self.view
         if time.monotonic() > self._assessor_good_until:  # so that the keys' ages move on
-            self._assessor, started = health.Assessor(), time.thread_time()
+            self._assessor, self._status = health.Assessor(), None
+        if not self._status or self._status[0] is not view:
             self._status = view, self._assessor.assess(self._evidence(view))
-            self._assessor_good_until = time.monotonic() + max(1, (time.thread_time() - started) / AGEING_SHARE)
-        elif not self._status or self._status[0] is not view:
-            self._status = view, self._assessor.assess(self._evidence(view))
+            if self._assessor.judged_all:
+                self._assessor_good_until = time.monotonic() + max(1, len(self._status[1].tunnels) / AGED_PER_SECOND)
         return self._status[1]
 
     def status_of(self, view: View) -> Status:
@@ -127,7 +125,7 @@ class Service:
 
     async def keep_assessing(self) -> NoReturn:
         """Writes the journal, and wakes those who wait for a status."""
-        last, allowance = Snapshot(self.state, self.status), Allowance(ASSESSING_SHARE, ASSESSING_BURST)
+        last = Snapshot(self.state, self.status)
         while True:
             await self._heard.wait(1)
             started = time.thread_time()
@@ -135,7 +133,7 @@ class Service:
             self.journal.record(last, latest)
             last = latest
             self.assessed.announce()
-            await asyncio.sleep(min(1, allowance.spend(time.thread_time() - started)))
+            await asyncio.sleep(min(1, time.thread_time() - started))  # so that this takes half of our time at most
 
 
 def _audit(draft: State, caller: Caller, action: str, target: str, changes: list[Change]) -> None:

@@ -1,5 +1,6 @@
 """The status document, which the API, the command line and the dashboard all show."""
 
+import bisect
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal
@@ -126,6 +127,10 @@ class Status(Record):
             tunnels=tunnels,
             servers=list(servers),
         )
+
+    def slice(self, name: str) -> SliceStatus:
+        """Of one that exists. They are in the order of their names."""
+        return self.slices[bisect.bisect_left(self.slices, name, key=lambda each: each.name)]
 
     def for_tenant(self, tenant: str | None) -> "Status":
         """Its own slices, and of their nodes only what explains them."""

@@ -5,7 +5,6 @@ import secrets
 import socket
 import time
 from collections.abc import Callable, Iterator
-from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +20,11 @@ CHARON = Path("/usr/lib/ipsec/charon")
 LIBIPSEC = Path("/usr/lib/ipsec/plugins/libstrongswan-kernel-libipsec.so")
 PACKAGES = "strongswan-charon strongswan-swanctl libcharon-extra-plugins libstrongswan-standard-plugins"
 ADDRESSES = {"swan-a": "192.0.2.1", "swan-b": "192.0.2.2"}
+# Children differ by port, so that it needs only one address and one route.
+INNER = {"swan-a": "10.0.0.1", "swan-b": "10.0.0.2"}
 PATIENCE = 120
 _SETTINGS = """charon {
     load = random nonce openssl hmac kdf kernel-libipsec kernel-netlink socket-default vici
-    install_routes = no
     syslog {
         daemon {
             default = -1
@@ -78,7 +78,7 @@ def _time(session: Any, event: str, count: int, start: Callable[[], object]) -> 
 
 def _connection(own: str, other: str, count: int, start_action: str) -> Json:
     def selector(place: str, number: int) -> list[str]:
-        return [f"{ip_address('10.0.0.0') + (list(ADDRESSES).index(place) << 16) + number}/32"]
+        return [f"{INNER[place]}/32[udp/{1024 + number}]"]
 
     children = {
         f"child{number}": {
@@ -90,7 +90,7 @@ def _connection(own: str, other: str, count: int, start_action: str) -> Json:
         for number in range(count)
     }
     ends = {"local_addrs": [ADDRESSES[own]], "remote_addrs": [ADDRESSES[other]]}
-    ike = {"version": 2, "childless": "force", "proposals": ["aes256gcm16-prfsha384-x25519"]}
+    ike = {"version": 2, "childless": "force", "mobike": "no", "proposals": ["aes256gcm16-prfsha384-x25519"]}
     return {"bench": ends | ike | {"local": {"auth": "psk"}, "remote": {"auth": "psk"}, "children": children}}
 
 
@@ -104,7 +104,9 @@ def _daemons(system: System) -> Iterator[dict[str, list[socket.socket]]]:
             stack.callback(system.remove_places, [place])
         system.ip(near, [f"link add p0 type veth peer name p0 netns {system.namespace(far)}"])
         for place, address in ADDRESSES.items():
-            system.ip(place, [f"address add {address}/24 dev p0", "link set p0 up"])
+            system.ip(
+                place, [f"address add {address}/24 dev p0", f"address add {INNER[place]} dev lo", "link set p0 up"]
+            )
         yield {place: [stack.enter_context(_connect(system, place)) for _ in range(2)] for place in ADDRESSES}
 
 

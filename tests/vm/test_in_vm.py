@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from support import vm
 
-pytestmark = [pytest.mark.system, pytest.mark.slow, pytest.mark.timeout(1000)]
+pytestmark = [pytest.mark.system, pytest.mark.slow, pytest.mark.timeout(0)]
 
 GUEST = Path(__file__).with_name("guest")
 FILES = sorted(GUEST.glob("test_*.py"))
@@ -16,12 +16,15 @@ TESTS = [name for file in FILES for name in re.findall(r"(?m)^def (test_\w+)", f
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(tmp_path_factory, pytestconfig):
     exchange = tmp_path_factory.mktemp("vm")
-    options = "-v --tb=short --color=no -p no:cacheprovider -p pytest_timeout"
+    options = "-v --tb=short --color=no -p no:cacheprovider --durations=0 -p pytest_timeout --timeout=0"
     options += f" --confcutdir={GUEST} --junitxml=/run/exchange/results.xml"
-    settings = "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"
-    console = vm.run(f"{settings} {sys.executable} -m pytest {options} {' '.join(map(str, FILES))}", exchange, 900)
+    soak = pytestconfig.getoption("soak")
+    settings = f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 SOAK={soak} SEED={pytestconfig.getoption('seed')}"
+    console = vm.run(
+        f"{settings} {sys.executable} -m pytest {options} {' '.join(map(str, FILES))}", exchange, 900 + 2 * soak
+    )
     assert (exchange / "results.xml").exists(), console
     return list(ElementTree.parse(exchange / "results.xml").iter("testcase")), console
 

@@ -63,10 +63,12 @@ async def apply_topology(
         raise (refusal(error.problems, parsed) if type(error) in (BadInput, Conflict) else error) from None
 
     def is_up() -> bool:
+        if not service.have_applied({*topology.nodes, *outcome.concerned}, outcome.state.revision):
+            return False
         status = service.status
         states = {each.state for each in status.slices if each.name in topology.slices}
         states |= {each.state for each in status.nodes if each.name in topology.nodes}
-        return states <= {"up"} and service.have_applied({*topology.nodes, *outcome.concerned}, outcome.state.revision)
+        return states <= {"up"}
 
     applied = Applied(
         changed=bool(outcome.changes),

@@ -60,7 +60,7 @@ def _show(state: State, status: SliceStatus) -> Json:
 def _reply(call: Call, state: State, name: str, code: int, plan: SlicePlan | None = None) -> JSONResponse:
     service = call.service
     status = service.status if state is service.state else service.status_of(View(state))
-    shown = _show(state, next(each for each in status.slices if each.name == name))
+    shown = _show(state, status.slice(name))
     shown |= {"plan": as_json(plan)} if plan else {}
     return JSONResponse(shown, code, {"ETag": _etag(state.slices[name]), "Location": f"/api/v1/slices/{name}"})
 
@@ -121,7 +121,7 @@ async def _finish(
             return False
         reports = (each.report.slices.get(record.id) for each in service.presences.values() if each.report)
         rekeyed = all(end.demand_met >= demand for part in reports if part for end in part.tunnels.values())
-        return rekeyed and any(each.name == name and each.state == "up" for each in service.status.slices)
+        return rekeyed and service.status.slice(name).state == "up"
 
     code = (201 if outcome.result else 200) if await options.settled(service, is_up) else 202
     if options.dry_run:
