@@ -19,6 +19,10 @@ LIBOQS_ALGORITHMS = (
     "SIG_ml_dsa_44",
     "SIG_ml_dsa_65",
     "SIG_ml_dsa_87",
+    "SIG_falcon_512",
+    "SIG_falcon_1024",
+    "SIG_sphincs_sha2_128f_simple",
+    "SIG_sphincs_sha2_256f_simple",
 )
 LIBOQS_OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release",

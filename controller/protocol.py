@@ -134,6 +134,7 @@ class TunnelReport(Record):
     mtu: int = 0
     kem: Word = ""
     ecdh: Word = ""
+    psk_file: Word = ""
     epoch: int = 0
     inbound_spi: int | None = None
     outbound_spi: int | None = None

@@ -221,14 +221,15 @@ class Lab:
         started = [name for name in notes.started if name in topology.nodes]
         notes = self._save(notes.model_copy(update={"wiring": wiring, "numbers": numbers, "started": started}))
         with ThreadPoolExecutor(2 * (os.cpu_count() or 1)) as pool:
-            list(pool.map(lambda name: self._add_node(client, name, notes.backend), topology.nodes.keys() - started))
+            new = topology.nodes.keys() - started
+            list(pool.map(lambda name: self._add_node(client, name, notes.backend, _identity(topology, name)), new))
         return self._save(notes.model_copy(update={"started": list(topology.nodes), "revision": status["revision"]}))
 
-    def _add_node(self, client: Client, name: str, backend: str) -> None:
+    def _add_node(self, client: Client, name: str, backend: str, identity: list[str]) -> None:
         token = client.call("POST", path_of("nodes", name, "token")).json()["token"]
         self._start_on_node(name, "ovs", backend)
         self._start_on_node(name, "engine", backend)
-        self.system.run(name, *PQSLICE, "join", "--token-file", "-", stdin=token)
+        self.system.run(name, *PQSLICE, "join", "--token-file", "-", *identity, stdin=token)
         self._start_on_node(name, "controller", backend)
 
     def _start_on_node(self, name: str, process: str, backend: str) -> None:
@@ -269,6 +270,13 @@ def _processes(place: str, chosen: str | None) -> tuple[str, ...]:
     if chosen not in (None, *own):
         raise BadInput(f"there is no process `{printable(chosen or '')}` there; it has {', '.join(own)}")
     return (chosen,) if chosen else own
+
+
+def _identity(topology: Topology, node: str) -> list[str]:
+    """Options for `join`. By their names, the nodes take in turn what the policy lists."""
+    turn, allowed = sorted(topology.nodes).index(node), topology.identities
+    listed = {"signature": allowed.signatures, "additional": allowed.additional or ("none",)}
+    return [f"--{option}={choices[turn % len(choices)]}" for option, choices in listed.items()]
 
 
 def _as_placed(exported: Any, status: Json) -> Topology:

@@ -1,6 +1,5 @@
-"""The deployment's ML-DSA-87 certificates: a root, an intermediate for each server, and named leaves."""
+"""The deployment's certificates: an ML-DSA-87 root, such an intermediate for each server, and named leaves."""
 
-import hashlib
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -12,8 +11,10 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.mldsa import MLDSA87PrivateKey, MLDSA87PublicKey
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from pqslice.common.errors import PqsliceError
 from pqslice.common.secret import Secret
+from pqslice.pqc.additional import PublicKey
+from pqslice.pqc.credentials import BadCertificate as BadCertificate
+from pqslice.pqc.credentials import PrivateKeys, PublicKeys, TlsPublicKey, requested_keys
 
 Role = Literal["server", "node", "client"]
 
@@ -21,10 +22,6 @@ AUTHORITY_LIFETIME = timedelta(days=20 * 365)
 LEAF_LIFETIME = timedelta(days=365)
 CLOCK_SKEW = timedelta(hours=1)
 _URI = re.compile(r"pqslice://([0-9a-f]+)/(server|node|client)/([A-Za-z0-9_.-]+)")
-
-
-class BadCertificate(PqsliceError):
-    """A certificate or request is not one of ours."""
 
 
 @dataclass(frozen=True)
@@ -66,14 +63,23 @@ class Authority:
         name = _name(deployment, f"{server} {fingerprint(key)[:16]}", "issuer")
         return self._sign(_builder(name, self.certificate.subject, key, AUTHORITY_LIFETIME, path_length=0))
 
-    def issue(self, subject: Subject, key: MLDSA87PublicKey, lifetime: timedelta = LEAF_LIFETIME) -> x509.Certificate:
+    def issue(
+        self,
+        subject: Subject,
+        key: TlsPublicKey,
+        lifetime: timedelta = LEAF_LIFETIME,
+        additional: PublicKey | None = None,
+    ) -> x509.Certificate:
         name = _name(subject.deployment, subject.name, subject.role)
         uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
-        return self._sign(
+        builder = (
             _builder(name, self.certificate.subject, key, lifetime, path_length=None)
             .add_extension(x509.SubjectAlternativeName([x509.UniformResourceIdentifier(subject.uri)]), False)
             .add_extension(x509.ExtendedKeyUsage(uses), False)
         )
+        for extension in PublicKeys(key, additional).extensions:
+            builder = builder.add_extension(extension, False)
+        return self._sign(builder)
 
     def _sign(self, builder: x509.CertificateBuilder) -> x509.Certificate:
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())
@@ -90,7 +96,7 @@ def _name(deployment: str, name: str, unit: str = "authority") -> x509.Name:
 
 
 def _builder(
-    subject: x509.Name, issuer: x509.Name, key: MLDSA87PublicKey, lifetime: timedelta, path_length: int | None
+    subject: x509.Name, issuer: x509.Name, key: TlsPublicKey, lifetime: timedelta, path_length: int | None
 ) -> x509.CertificateBuilder:
     now, is_authority = datetime.now(UTC), path_length is not None
     usage = x509.KeyUsage(
@@ -123,23 +129,18 @@ def new_key() -> MLDSA87PrivateKey:
 
 
 def request_for(key: MLDSA87PrivateKey) -> str:
-    """Proves that we hold the key. The name comes from the join token, not from here."""
-    request = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([])).sign(key, None)
-    return request.public_bytes(serialization.Encoding.PEM).decode()
+    return PrivateKeys(key).request()
 
 
 def requested_key(request_pem: str) -> MLDSA87PublicKey:
-    try:
-        request = x509.load_pem_x509_csr(request_pem.encode())
-        key = request.public_key()
-        if isinstance(key, MLDSA87PublicKey) and request.is_signature_valid:
-            return key
-    except (ValueError, x509.InvalidVersion):
-        pass
-    raise BadCertificate("the certificate request is not signed with its own ML-DSA-87 key")
+    """For an authority."""
+    if not isinstance(key := requested_keys(request_pem).tls, MLDSA87PublicKey):
+        raise BadCertificate("the certificate request is not for an ML-DSA-87 key")
+    return key
 
 
 def public_key(certificate: x509.Certificate) -> MLDSA87PublicKey:
+    """Of an authority or a server, which have no choice."""
     key = certificate.public_key()
     if not isinstance(key, MLDSA87PublicKey):
         raise BadCertificate("the certificate's key is not ML-DSA-87")
@@ -147,12 +148,11 @@ def public_key(certificate: x509.Certificate) -> MLDSA87PublicKey:
 
 
 def fingerprint(key: MLDSA87PublicKey) -> str:
-    """Of the key and not the certificate, so that it outlasts a renewal."""
-    return hashlib.sha384(key.public_bytes_raw()).hexdigest()
+    return PublicKeys(key).fingerprint
 
 
 def fingerprint_of(certificate: x509.Certificate) -> str:
-    return fingerprint(public_key(certificate))
+    return PublicKeys.of(certificate).fingerprint
 
 
 def deployment_of(certificate: x509.Certificate) -> str:
@@ -186,15 +186,10 @@ def from_pem(pem: bytes) -> list[x509.Certificate]:
 
 
 def key_to_pem(key: MLDSA87PrivateKey) -> Secret:
-    form = serialization.PrivateFormat.PKCS8
-    return Secret(key.private_bytes(serialization.Encoding.PEM, form, serialization.NoEncryption()))
+    return PrivateKeys(key).to_pem()
 
 
 def key_from_pem(pem: Secret) -> MLDSA87PrivateKey:
-    try:
-        key = serialization.load_pem_private_key(pem.reveal(), None)
-    except ValueError:
-        raise BadCertificate("not a PEM private key") from None
-    if not isinstance(key, MLDSA87PrivateKey):
+    if not isinstance(key := PrivateKeys.from_pem(pem).tls, MLDSA87PrivateKey):
         raise BadCertificate("the key is not ML-DSA-87")
     return key

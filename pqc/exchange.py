@@ -14,6 +14,7 @@ import heapq
 import hmac
 import random
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
 from typing import cast
@@ -21,7 +22,7 @@ from typing import cast
 from pqslice.common.codec import ProtocolError
 from pqslice.common.errors import printable
 from pqslice.common.secret import Secret
-from pqslice.pqc import hybrid, schedule
+from pqslice.pqc import hybrid, psk, schedule
 from pqslice.pqc.actions import Action, AddInbound, Completed, RemoveInbound, Send, SetOutbound
 from pqslice.pqc.hybrid import BadShare, Shares
 from pqslice.pqc.messages import (
@@ -39,6 +40,7 @@ from pqslice.pqc.messages import (
     Request,
     Terms,
 )
+from pqslice.pqc.psk import BadPsk
 from pqslice.pqc.suite import Ecdh, Kem
 
 # How long an inbound SA outlives the peer's word that it stopped using it: longer than any queue.
@@ -70,6 +72,7 @@ class _Exchange:
     peer_spi: int = 0
     epoch: int = 0
     keys: schedule.Keys | None = None
+    psk: Secret | None = None
 
 
 @dataclass
@@ -113,7 +116,10 @@ class Tunnel:
 
 
 class Keying:
-    def __init__(self, name: str, peer: str, jitter: random.Random | None = None) -> None:
+    def __init__(
+        self, name: str, peer: str, jitter: random.Random | None = None, read_psk: Callable[[str], Secret] = psk.nowhere
+    ) -> None:
+        self._read_psk = read_psk  # asked at each exchange, so that a changed key counts from the next
         self.tunnels: dict[str, Tunnel] = {}
         self.is_initiator = name < peer
         self._name, self._peer = name, peer
@@ -211,6 +217,8 @@ class Keying:
         except BadShare as error:
             self._fail(message.slice, f"from {self._peer}, {error}", now)
             return [self._reject(message.slice, offer, str(error))]
+        except BadPsk as error:
+            return [self._without_psk(message.slice, offer, error, now)]
 
     def _dispatch(
         self, message: Offer | Accept | Confirm | Done | Request | Reject, tunnel: Tunnel, now: float
@@ -229,7 +237,7 @@ class Keying:
             case Accept() if exchange and message.offer == exchange.offer.spi and exchange.secret:
                 return self._on_accept(message, tunnel, exchange, exchange.secret, now)
             case Confirm() if exchange and message.offer == exchange.offer.spi and exchange.keys:
-                _check_tag(message.tag, exchange.keys.initiator)
+                _check_tag(message.tag, exchange.keys.initiator, exchange.offer.terms)
                 outbound = self._switch(tunnel, exchange, exchange.keys.responder)
                 done = Send(message.slice, Done(slice=message.slice, offer=message.offer))
                 return [outbound, done, self._complete(tunnel, exchange, now)]
@@ -251,6 +259,10 @@ class Keying:
 
     def _offer(self, slice_id: str, tunnel: Tunnel, now: float) -> Send:
         terms = tunnel.policy.terms
+        try:
+            preshared = self._psk(terms)
+        except BadPsk as error:
+            return self._without_psk(slice_id, None, error, now)
         secret = hybrid.Initiator(cast(Kem, terms.kem), cast(Ecdh, terms.ecdh))
         offer = Offer(
             slice=slice_id,
@@ -262,7 +274,7 @@ class Keying:
             sending=tunnel.sending,
             demand=tunnel.demand,
         )
-        tunnel.exchange = _Exchange(offer, now, secret, own_spi=offer.spi)
+        tunnel.exchange = _Exchange(offer, now, secret, own_spi=offer.spi, psk=preshared)
         self._under_way.add(slice_id)
         self._wake(slice_id, now + EXCHANGE_TIMEOUT)
         return Send(slice_id, offer)
@@ -276,7 +288,7 @@ class Keying:
             return [self._reject(offer.slice, offer.spi, f"it was offered {difference}")]
         if len(tunnel.receiving) >= MOST_INBOUND:
             return [self._reject(offer.slice, offer.spi, "it is asked to rekey too often")]
-        offered = Shares(offer.kem_key, offer.ecdh_key)
+        offered, preshared = Shares(offer.kem_key, offer.ecdh_key), self._psk(terms)
         shares, shared = hybrid.respond(cast(Kem, terms.kem), cast(Ecdh, terms.ecdh), offered)
         accept = Accept(
             slice=offer.slice,
@@ -288,7 +300,7 @@ class Keying:
             sending=tunnel.sending,
             tag=b"",
         )
-        keys = self._derive(shared, offer, accept)
+        keys = self._derive(shared, preshared, offer, accept)
         tunnel.exchange = _Exchange(offer, now, None, accept.spi, offer.spi, accept.epoch, keys)
         tunnel.receiving[accept.spi] = inf
         return [
@@ -301,8 +313,9 @@ class Keying:
     ) -> list[Action]:
         if accept.epoch < exchange.offer.epoch:
             raise ProtocolError("the peer turned the epoch back")
-        keys = self._derive(secret.finish(Shares(accept.ciphertext, accept.ecdh_key)), exchange.offer, accept)
-        _check_tag(accept.tag, keys.responder)
+        shared = secret.finish(Shares(accept.ciphertext, accept.ecdh_key))
+        keys = self._derive(shared, exchange.psk, exchange.offer, accept)
+        _check_tag(accept.tag, keys.responder, exchange.offer.terms)
         exchange.secret, exchange.keys, exchange.peer_spi, exchange.epoch = (
             None,
             keys,
@@ -317,11 +330,18 @@ class Keying:
             Send(accept.slice, Confirm(slice=accept.slice, offer=accept.offer, tag=keys.initiator.tag)),
         ]
 
-    def _derive(self, shared: Secret, offer: Offer, accept: Accept) -> schedule.Keys:
+    def _psk(self, terms: Terms) -> Secret | None:
+        return self._read_psk(terms.psk_file) if terms.psk_file else None
+
+    def _without_psk(self, slice_id: str, offer: int | None, error: BadPsk, now: float) -> Send:
+        self._fail(slice_id, f"on {self._name}, {error}", now)
+        return self._reject(slice_id, offer, str(error))
+
+    def _derive(self, shared: Secret, preshared: Secret | None, offer: Offer, accept: Accept) -> schedule.Keys:
         assert self._binding, "messages arrive only on a channel"
         initiator, responder = sorted([self._name, self._peer])
         transcript = offer.transcript() + accept.transcript()
-        return schedule.derive(shared, self._binding, initiator, responder, offer.slice, transcript)
+        return schedule.derive(shared, self._binding, initiator, responder, offer.slice, transcript, preshared)
 
     def _switch(self, tunnel: Tunnel, exchange: _Exchange, ours: schedule.Direction) -> SetOutbound:
         tunnel.sending, tunnel.epoch, tunnel.agreed = exchange.peer_spi, exchange.epoch, None
@@ -405,6 +425,7 @@ def _new_spi() -> int:
     return SPIS.start + secrets.randbelow(len(SPIS))
 
 
-def _check_tag(tag: bytes, expected: schedule.Direction) -> None:
+def _check_tag(tag: bytes, expected: schedule.Direction, terms: Terms) -> None:
     if not hmac.compare_digest(tag, expected.tag):
-        raise BadShare("the key confirmation is wrong")
+        differs = f", so the pre-shared key {terms.psk_file} differs between the nodes; copy one over the other"
+        raise BadShare("the key confirmation is wrong" + differs * bool(terms.psk_file))

@@ -1,4 +1,4 @@
-"""A key and its certificates on disk."""
+"""Keys and their certificates on disk."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,40 +6,44 @@ from datetime import datetime
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.hazmat.primitives.asymmetric.mldsa import MLDSA87PrivateKey
 
 from pqslice.common.errors import PqsliceError
 from pqslice.common.files import write_private
 from pqslice.common.secret import Secret
 from pqslice.pqc import certificates
-from pqslice.pqc.certificates import Authority, BadCertificate, Subject
+from pqslice.pqc.additional import PrivateKey
+from pqslice.pqc.certificates import Authority, Subject
+from pqslice.pqc.credentials import BadCertificate, PrivateKeys, PublicKeys, TlsKey
 
 
 @dataclass(frozen=True)
 class Identity:
-    """One PEM file, so that a crash cannot part a key from its certificate: key, leaf, issuer, root."""
+    """One PEM file, so that a crash cannot part a key from its certificate: keys, leaf, issuer, root."""
 
     file: Path
     chain: tuple[x509.Certificate, ...]
+    additional: PrivateKey | None = None
 
     @classmethod
     def load(cls, file: Path) -> "Identity":
-        return cls(file, tuple(_read(file)[1]))
+        keys, chain = _read(file)
+        return cls(file, tuple(chain), keys.additional)
 
     @classmethod
-    def save(cls, file: Path, key: MLDSA87PrivateKey, chain: list[x509.Certificate]) -> "Identity":
-        write_private(file, certificates.key_to_pem(key).reveal() + certificates.to_pem(*chain))
-        return cls(file, tuple(chain))
+    def save(
+        cls, file: Path, key: TlsKey, chain: list[x509.Certificate], additional: PrivateKey | None = None
+    ) -> "Identity":
+        write_private(file, PrivateKeys(key, additional).to_pem().reveal() + certificates.to_pem(*chain))
+        return cls(file, tuple(chain), additional)
 
     def with_chain(self, chain: list[x509.Certificate], roots: Sequence[x509.Certificate]) -> "Identity":
-        key = _read(self.file)[0]
-        is_ours = (certificates.public_key(chain[0]), Subject.of(chain[0])) == (key.public_key(), self.subject)
-        if not is_ours or chain[-1] not in roots:
+        keys = _read(self.file)[0]
+        if (PublicKeys.of(chain[0]), Subject.of(chain[0])) != (keys.public, self.subject) or chain[-1] not in roots:
             raise BadCertificate("the new certificate is for another key, name or root")
-        return Identity.save(self.file, key, chain)
+        return Identity.save(self.file, keys.tls, chain, keys.additional)
 
     def as_authority(self) -> Authority:
-        return Authority(_read(self.file)[0], self.chain[0])
+        return Authority(certificates.key_from_pem(Secret(self.file.read_bytes())), self.chain[0])
 
     @property
     def root(self) -> x509.Certificate:
@@ -54,12 +58,12 @@ class Identity:
         return self.chain[0].not_valid_after_utc
 
 
-def _read(file: Path) -> tuple[MLDSA87PrivateKey, list[x509.Certificate]]:
+def _read(file: Path) -> tuple[PrivateKeys, list[x509.Certificate]]:
     pem = Secret(file.read_bytes())
     try:
-        key, chain = certificates.key_from_pem(pem), certificates.from_pem(pem.reveal())
-        if certificates.public_key(chain[0]) != key.public_key():
+        keys, chain = PrivateKeys.from_pem(pem), certificates.from_pem(pem.reveal())
+        if PublicKeys.of(chain[0]) != keys.public:
             raise BadCertificate("the certificate is for another key")
     except BadCertificate as error:
         raise PqsliceError(f"{file}: {error}; restore the file, or enrol again") from None
-    return key, chain
+    return keys, chain

@@ -33,9 +33,10 @@ class Terms(_Part):
     initiator_address: Word
     responder_address: Word
     encapsulation: Word
+    psk_file: Word | None = None
 
     def difference(self, theirs: "Terms") -> str:
-        mine, other = self.model_dump(), theirs.model_dump()
+        mine, other = (each.model_dump() | {"psk_file": each.psk_file or "(none)"} for each in (self, theirs))
         return ", ".join(f"{key} {other[key]} where it expects {mine[key]}" for key in mine if mine[key] != other[key])
 
 
@@ -66,7 +67,7 @@ class Offer(_Wire):
     demand: Count
 
     def transcript(self) -> list[schedule.Field]:
-        return [self.spi, self.epoch, *self.terms.model_dump().values(), self.kem_key, self.ecdh_key]
+        return [self.spi, self.epoch, *self.terms.model_dump(exclude_none=True).values(), self.kem_key, self.ecdh_key]
 
 
 class Accept(_Wire):

@@ -37,13 +37,21 @@ def encode(fields: Iterable[Field]) -> bytes:
 
 
 def derive(
-    shared: Secret, binding: Secret, initiator: str, responder: str, slice_id: str, messages: Iterable[Field]
+    shared: Secret,
+    binding: Secret,
+    initiator: str,
+    responder: str,
+    slice_id: str,
+    messages: Iterable[Field],
+    psk: Secret | None = None,
 ) -> Keys:
     transcript = hashlib.sha384(encode(messages)).digest()
+    # The terms fix the length of `shared`, and say whether a pre-shared key follows it.
+    material = Secret(shared.reveal() + psk.reveal()) if psk else shared
 
     def output(label: str, length: int) -> bytes:
         info = encode([VERSION_LABEL, label, initiator, responder, slice_id, transcript])
-        return HKDF(SHA384(), length, salt=binding.reveal(), info=info).derive(shared.reveal())
+        return HKDF(SHA384(), length, salt=binding.reveal(), info=info).derive(material.reveal())
 
     def direction(side: str) -> Direction:
         return Direction(Secret(output(f"{side} key", KEY_AND_SALT)), output(f"{side} tag", TAG))

@@ -12,17 +12,20 @@ from typing import Any, cast
 from cryptography import x509
 from OpenSSL import SSL, crypto
 
-from pqslice.common.errors import PqsliceError
+from pqslice.common.errors import PqsliceError, cause
 from pqslice.common.secret import Secret
-from pqslice.pqc import certificates
+from pqslice.pqc import certificates, proof
+from pqslice.pqc.additional import LONGEST_SIGNATURE
 from pqslice.pqc.certificates import Role, Subject
+from pqslice.pqc.credentials import PublicKeys
 from pqslice.pqc.identity import Identity
 
 GROUP = "SecP384r1MLKEM1024"
-SIGNATURE = "mldsa87"
+SIGNATURES = "mldsa87:mldsa65:mldsa44"
 CIPHER = "TLS_AES_256_GCM_SHA384"
 EXPORTER_LABEL = b"EXPORTER-pqslice-channel"
 HANDSHAKE_TIMEOUT = 10
+PROOF_TIMEOUT = 8  # within that, so that the refusal can say what was missing
 CHUNK = 1 << 16
 LONGEST_QUEUE = 16 << 20
 # OpenSSL's codes for a certificate that is outside its dates, and for one whose root we do not have.
@@ -39,6 +42,7 @@ class Peer:
     fingerprint: str
     certificate: x509.Certificate
     root: x509.Certificate
+    keys: PublicKeys
 
 
 class Untimely(ChannelError):
@@ -181,7 +185,13 @@ class Endpoint:
     ) -> Channel:
         async with asyncio.timeout(HANDSHAKE_TIMEOUT):
             streams = await asyncio.open_connection(host, port, local_addr=(source, 0) if source else None)
-            return await self._secure(Channel(self._context, *streams), True, role, False, farewell)
+            return await self.call(*streams, role, farewell)
+
+    async def call(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, role: Role, farewell: Farewell | None = None
+    ) -> Channel:
+        """Over a connection that the caller has made, and with no time limit."""
+        return await self._secure(Channel(self._context, reader, writer), True, role, False, farewell)
 
     async def accept(
         self,
@@ -200,7 +210,9 @@ class Endpoint:
             await channel._handshake(as_client)
             if channel._tls.get_peer_certificate(as_cryptography=True) is not None:
                 chain = channel._tls.get_verified_chain(as_cryptography=True) or []
-                channel.peer = self._peer(chain, role)
+                peer = self._peer(chain, role)
+                await self._prove(channel, peer, as_client)
+                channel.peer = peer
                 if channel._verify_errors:
                     untimely = Untimely(channel.peer, chain)
                     if farewell:
@@ -213,14 +225,33 @@ class Endpoint:
             raise
         return channel
 
+    async def _prove(self, channel: Channel, peer: Peer, as_client: bool) -> None:
+        """Each end whose certificate names an additional key opens with a signature under it."""
+        own, theirs = self._identity, peer.keys.additional
+        if not (theirs or (own and own.additional)):
+            return
+        exported = Secret(channel._tls.export_keying_material(proof.EXPORTER_LABEL, 48))
+        if own and own.additional:
+            channel.send(await proof.make(own, proof.statement(exported, as_client, own.subject)))
+        if theirs:
+            refusal = f"{peer.subject.name} did not prove its additional {theirs.algorithm} key"
+            try:
+                async with asyncio.timeout(PROOF_TIMEOUT):
+                    signature = await channel.receive(LONGEST_SIGNATURE)
+            except (ChannelError, OSError) as error:
+                raise ChannelError(f"{refusal}: {cause(error)}") from None
+            if not theirs.verifies(signature, proof.statement(exported, not as_client, peer.subject)):
+                raise ChannelError(f"{refusal}: its first message is not a valid signature; enrol it anew")
+
     def _peer(self, chain: list[x509.Certificate], role: Role) -> Peer:
-        keys = [certificates.public_key(certificate) for certificate in chain]
-        subject = Subject.of(chain[0])
+        for certificate in chain if role == "server" else chain[1:]:
+            certificates.public_key(certificate)  # refuses all but ML-DSA-87
+        subject, keys = Subject.of(chain[0]), PublicKeys.of(chain[0])
         if self._identity and subject.deployment != self._identity.subject.deployment:
             raise ChannelError("the peer's certificate is from another deployment")
         if subject.role != role:
             raise ChannelError(f"the peer is the {subject.role} {subject.name}, not a {role}")
-        return Peer(subject, certificates.fingerprint(keys[0]), chain[0], chain[-1])
+        return Peer(subject, keys.fingerprint, chain[0], chain[-1], keys)
 
 
 async def fetch_root(host: str, port: int, fingerprint: str) -> x509.Certificate:
@@ -245,7 +276,7 @@ def new_context() -> SSL.Context:
     library, handle = cast(Any, SSL)._lib, cast(Any, context)._context
     if not (
         library.SSL_CTX_set1_curves_list(handle, GROUP.encode())
-        and library.SSL_CTX_set1_sigalgs_list(handle, SIGNATURE.encode())
+        and library.SSL_CTX_set1_sigalgs_list(handle, SIGNATURES.encode())
     ):
         raise PqsliceError(f"this OpenSSL lacks {GROUP} or ML-DSA; install cryptography from its wheel")
     return context

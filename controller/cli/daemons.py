@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Coroutine
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -12,6 +12,7 @@ from pqslice.common.errors import BadInput, PqsliceError
 from pqslice.controller import logs, requirements, settings
 from pqslice.controller.cli.access import read_token
 from pqslice.controller.cli.output import examples, show
+from pqslice.pqc.suite import Additional, Algorithms, Signature
 
 app = typer.Typer()
 
@@ -28,6 +29,18 @@ def advertised(text: str) -> str:
     if host in ("0.0.0.0", "::") or not port:
         raise BadInput(f"nodes cannot call {text}; give --advertise an address of this machine")
     return settings.join_address(host, port)
+
+
+def _algorithms(**options: str | None) -> Algorithms | None:
+    from pqslice.controller.topology.values import chooser
+
+    chosen: dict[str, Any] = {}
+    for option, kind in [("signature", Signature), ("additional", Additional)]:
+        try:
+            chosen |= {} if (text := options[option]) is None else {option: chooser(kind)(text)}
+        except ValueError as error:
+            raise BadInput(f"--{option}: {error}") from None
+    return Algorithms(**chosen) if chosen else None
 
 
 def _until_signalled(daemon: Coroutine[Any, Any, None]) -> None:
@@ -104,22 +117,34 @@ def serve(
     _until_signalled(main.serve(chosen))
 
 
-@app.command(epilog=examples("sudo pqslice join --token-file dpu-a.token"))
+@app.command(
+    epilog=examples(
+        "sudo pqslice join --token-file dpu-a.token",
+        "sudo pqslice join --token-file dpu-a.token --signature ML-DSA-65 --additional Falcon-512",
+    )
+)
 def join(
     token_file: Annotated[Path, typer.Option(readable=False, help="From `pqslice node token`; - for standard input.")],
     replace: Annotated[bool, typer.Option("--replace", help="Give up the identity that this node has.")] = False,
+    signature: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"In TLS: {', '.join(get_args(Signature))}. Default: the first.")
+    ] = None,
+    additional: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"A second signature: {', '.join(get_args(Additional))}.")
+    ] = None,
     config: Config = None,
     state_dir: StateDir = None,
 ) -> None:
-    """Enrol this node. Its key is made here and stays here."""
+    """Enrol this node. Its keys are made here and stay here."""
     import asyncio
 
     from pqslice.controller.node import joining
     from pqslice.controller.node.disk import Disk
     from pqslice.controller.protocol import JoinToken
 
+    chosen = _algorithms(signature=signature, additional=additional)
     token = JoinToken.decode(read_token(token_file), str(token_file))
-    changed = asyncio.run(joining.join(Disk.of(settings.load(config, state_dir=state_dir)), token, replace))
+    changed = asyncio.run(joining.join(Disk.of(settings.load(config, state_dir=state_dir)), token, replace, chosen))
     joined = f"Joined as {token.name}. Next, {'restart' if replace else 'run'} `pqslice run`."
     show(
         {"changed": changed, "name": token.name},

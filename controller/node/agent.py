@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from importlib.metadata import version
@@ -26,7 +27,7 @@ from pqslice.controller.protocol import Certified, Intent, Report, TraceReply, T
 from pqslice.controller.settings import Settings
 from pqslice.controller.topology.model import Node
 from pqslice.dpu.links import Links, find_uplink
-from pqslice.pqc import certificates
+from pqslice.pqc import certificates, psk
 from pqslice.pqc.tls import Endpoint
 
 log = logging.getLogger(__name__)
@@ -180,7 +181,7 @@ class Agent:
             self._disk.save(memory)
         backend = backends.make(kind, site)
         stack.push_async_callback(backend.close)
-        tunnels = Tunnels(name, backend, self._nudge)
+        tunnels = Tunnels(name, backend, self._nudge, functools.partial(psk.read, settings.node_dir / "psk"))
         address = str(node.control_address or node.address)
         channels = Channels(name, address, ports.channel, self._endpoint, tunnels, self._servers.report_soon)
         return DataPath(

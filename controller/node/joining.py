@@ -1,6 +1,7 @@
-"""Enrols a node. Its key is made here and never leaves."""
+"""Enrols a node. Its keys are made here and never leave."""
 
 import contextlib
+from pathlib import Path
 
 from pqslice.common.errors import BadInput, PqsliceError, cause, printable
 from pqslice.common.files import write_private
@@ -11,34 +12,54 @@ from pqslice.controller.node.disk import Disk, Enrolment
 from pqslice.controller.protocol import Certified, Intent, Join, JoinToken, Refused
 from pqslice.controller.settings import NODE_PORT, host_and_port
 from pqslice.pqc import certificates, tls
+from pqslice.pqc.credentials import PrivateKeys, PublicKeys
 from pqslice.pqc.identity import Identity
+from pqslice.pqc.suite import Algorithms
 
 
-async def join(disk: Disk, token: JoinToken, replace: bool) -> bool:
-    """Returns whether anything changed."""
+async def join(disk: Disk, token: JoinToken, replace: bool, chosen: Algorithms | None = None) -> bool:
+    """Returns whether anything changed. Without a choice, a node that has joined before keeps its algorithms."""
+    present = _present_algorithms(disk)
+    algorithms = chosen or present or Algorithms()
     if disk.identity_file.exists() and not replace:
         identity = disk.identity()
         root = certificates.fingerprint_of(identity.root)
         if (root, identity.subject.name) == (token.root, token.name):
+            if algorithms != present:
+                raise BadInput(f"this node has joined with {present}; --replace enrols it anew with {algorithms}")
             return False
         where = "this" if root == token.root else "another"
         raise BadInput(f"this node is already {identity.subject.name} in {where} deployment; --replace enrols it anew")
     # Kept until the certificate is saved, so that a join that was cut short can be repeated with its spent token.
     draft = disk.directory / "joining.pem"
-    if not draft.exists():
-        write_private(draft, certificates.key_to_pem(certificates.new_key()).reveal())
-    key = certificates.key_from_pem(Secret(draft.read_bytes()))
-    reply = await _ask(token, Join(token=token.credential, request=certificates.request_for(key)))
+    keys = _drafted(draft, algorithms)
+    reply = await _ask(token, Join(token=token.credential, request=keys.request()))
     if not isinstance(reply, Certified):
         raise PqsliceError(f"the server refused: {printable(reply.reason, 300) if isinstance(reply, Refused) else ''}")
     chain = certificates.from_pem(reply.chain.encode())
     if certificates.fingerprint_of(chain[-1]) != token.root:
         raise PqsliceError("the server certified us under another root than the token names")
+    if PublicKeys.of(chain[0]) != keys.public:
+        raise PqsliceError("the server did not certify the additional key; upgrade it, and join with a new token")
     disk.save(Enrolment(servers=token.servers))
     disk.save(Intent())
-    Identity.save(disk.identity_file, key, chain)
+    Identity.save(disk.identity_file, keys.tls, chain, keys.additional)
     draft.unlink()
     return True
+
+
+def _present_algorithms(disk: Disk) -> Algorithms | None:
+    with contextlib.suppress(PqsliceError):  # --replace is also the cure for a damaged file
+        return PublicKeys.of(disk.identity().chain[0]).algorithms
+    return None
+
+
+def _drafted(draft: Path, algorithms: Algorithms) -> PrivateKeys:
+    if draft.exists() and (keys := PrivateKeys.from_pem(Secret(draft.read_bytes()))).public.algorithms == algorithms:
+        return keys
+    keys = PrivateKeys.generate(algorithms)
+    write_private(draft, keys.to_pem().reveal())
+    return keys
 
 
 async def _ask(token: JoinToken, request: Join) -> protocol.Message | None:

@@ -101,6 +101,7 @@ def _tunnel(path: DataPath, tunnel_id: TunnelId, wanted: WantedTunnel, channel_p
         mtu=tunnel.mtu,
         kem=terms.kem,
         ecdh=terms.ecdh,
+        psk_file=(exchange and exchange.last_terms and exchange.last_terms.psk_file) or "",
         epoch=exchange.epoch if exchange else history.epoch,
         inbound_spi=exchange.peer_sending if exchange else None,
         outbound_spi=keyed.spi if keyed else None,

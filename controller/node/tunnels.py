@@ -11,10 +11,11 @@ from typing import Any, NoReturn, TypeVar
 
 from pqslice.common import codec
 from pqslice.common.derived import changed_keys
+from pqslice.common.secret import Secret
 from pqslice.common.tasks import Nudge, side_by_side
 from pqslice.controller.node.wanted import Keyed, TunnelId, WantedTunnel
 from pqslice.dpu.backend import Backend, BackendError, BackendState, Route, TunnelState
-from pqslice.pqc import exchange, messages
+from pqslice.pqc import exchange, messages, psk
 from pqslice.pqc.actions import Action, AddInbound, Completed, RemoveInbound, Send, SetOutbound
 from pqslice.pqc.exchange import Keying
 from pqslice.pqc.messages import Holding
@@ -39,8 +40,10 @@ class History:
 class Tunnels:
     """`_turn` covers each input to a `Keying` with all of its actions, and each read of the backend."""
 
-    def __init__(self, name: str, backend: Backend, changed: Callable[[], None]) -> None:
-        self._name, self._backend, self._changed = name, backend, changed
+    def __init__(
+        self, name: str, backend: Backend, changed: Callable[[], None], read_psk: Callable[[str], Secret] = psk.nowhere
+    ) -> None:
+        self._name, self._backend, self._changed, self._read_psk = name, backend, changed, read_psk
         self._turn, self._alarm = asyncio.Lock(), Nudge()
         self._keyings: dict[str, Keying] = {}
         self._channels: dict[str, Channel] = {}
@@ -195,7 +198,7 @@ class Tunnels:
 
     def _keying(self, peer: str) -> Keying:
         if peer not in self._keyings:
-            self._keyings[peer] = Keying(self._name, peer)
+            self._keyings[peer] = Keying(self._name, peer, read_psk=self._read_psk)
             self._keyings[peer].revision = self._revision
         return self._keyings[peer]
 

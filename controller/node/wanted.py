@@ -111,6 +111,7 @@ def _wanted(part: SliceIntent, tunnel: Tunnel, is_initiator: bool) -> WantedTunn
         initiator_address=str(first),
         responder_address=str(second),
         encapsulation=route.encapsulation,
+        psk_file=security.psk_file,
     )
     policy = Policy(terms, security.rekey, security.rekey_bytes, part.rekey_demand)
     return WantedTunnel(tunnel, policy, security.expire, part.name)

@@ -25,6 +25,7 @@ FIXES = {
     "path_lost": "Let ESP and ESP in UDP pass between the tunnel addresses, and check the path's MTU.",
     "probe_lost": "Check that the path carries the slice's MTU and routes its tunnel addresses, or lower `mtu`.",
     "no_keys": "Read both nodes' logs; `pqslice node list` shows whether one is behind.",
+    "psk": "Give both nodes the same pre-shared key before `expire` passes. They try again by themselves.",
     "expired": "Remove what stops the rekey; traffic then resumes by itself.",
     "rekey_overdue": "Remove what stops the rekey before `expire` passes.",
     "endpoint_down": "Free the port on {node}, or give the endpoint another.",

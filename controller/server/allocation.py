@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from pqslice.common.derived import changed_keys
-from pqslice.common.errors import Clash, Problem
+from pqslice.common.errors import Clash, Forbidden, Problem
 from pqslice.controller.server.state import REVOKED, Hold, SliceRecord, State
 from pqslice.controller.server.view import View
+from pqslice.controller.topology import policy
 from pqslice.controller.topology.admission import admit
 from pqslice.controller.topology.checks import check, check_slices, over_limits
 from pqslice.controller.topology.claims import Claims, usable_addresses
@@ -29,7 +30,11 @@ def settle(before: View, draft: State, applied: Mapping[str, int], granted_only:
     _refuse(_take_vfs(draft, edited, granted_only))
     view = View(draft, before)
     concerned = changed if view.has_the_ground_of(before) else [*before.state.slices | draft.slices]
+    if granted_only:
+        _keep_psk_files(before, view, edited)
     _check(before, view, concerned, edited)
+    if (draft.fabric, draft.members) != (before.state.fabric, before.state.members):
+        _refuse(policy.check_members(view.topology, {name: each.identity for name, each in draft.members.items()}))
     _hold_what_is_freed(before, view, concerned, applied, revision)
     _hold_revoked_keys(before, draft, revision)
     _give_vnis(draft, edited)
@@ -53,6 +58,15 @@ def _check(before: View, view: View, concerned: list[str], edited: list[str]) ->
         _refuse(check(whole, claims=claims))
     refusals = admit(part, dict.fromkeys(edited, view.uplink_mtus), (view.underlay, claims.booked))
     _refuse([*refusals, *_room_in_cards(before, view, claims.tunnels)])
+
+
+def _keep_psk_files(before: View, view: View, edited: list[str]) -> None:
+    """A tenant that could name one could borrow another slice's key, or learn which files a node has."""
+    for name in edited:
+        given = before.topology.slices.get(name, before.topology.defaults).security.psk_file
+        if view.topology.slices[name].security.psk_file != given:
+            path = ("slices", name, "security", "psk_file")
+            raise Forbidden([Problem(path, "only an operator may set, change or remove it; leave it as it is")])
 
 
 def _refuse(problems: Iterable[Problem]) -> None:

@@ -129,6 +129,7 @@ def _node(name: str, evidence: Evidence, warnings: list[Alert]) -> NodeStatus:
         state=verdict.state,
         reason=clean(verdict.reason) or None,
         address=str(evidence.view.topology.nodes[name].address),
+        identity=str(member.identity) if (member := evidence.view.state.members.get(name)) else None,
         certificate_expires=expires,
         **{key: getattr(facts, key) for key in stored if facts},
         **{key: getattr(report, key) for key in reported if report},

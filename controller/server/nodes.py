@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from cryptography import x509
-from cryptography.hazmat.primitives.asymmetric.mldsa import MLDSA87PublicKey
 
 from pqslice.common.errors import BadInput, PqsliceError, Unavailable, cause, printable
 from pqslice.common.secret import Secret
@@ -22,8 +21,10 @@ from pqslice.controller.server.health import Presence
 from pqslice.controller.server.service import Service
 from pqslice.controller.server.state import Member, State
 from pqslice.controller.server.tokens import Caller
+from pqslice.controller.topology import policy
 from pqslice.pqc import certificates
 from pqslice.pqc.certificates import Subject
+from pqslice.pqc.credentials import PublicKeys, requested_keys
 from pqslice.pqc.tls import Channel, ChannelError, Endpoint, Peer, Untimely
 
 log = logging.getLogger(__name__)
@@ -98,19 +99,18 @@ class Nodes:
         try:
             if not isinstance(request, Join):
                 raise BadInput("a caller without a certificate may only join")
-            token, key = Secret(request.token.encode()), certificates.requested_key(request.request)
-            name = _spend(self._service.state.draft(), token, certificates.fingerprint(key))
+            token, keys = Secret(request.token.encode()), requested_keys(request.request)
+            name = _spend(self._service.state.draft(), token, keys)
             caller = Caller(f"node {name}", "admin")
-            await self._service.change(
-                caller, "node.join", name, lambda draft: _spend(draft, token, certificates.fingerprint(key))
-            )
-            protocol.send(channel, self._certify(name, key))
+            await self._service.change(caller, "node.join", name, lambda draft: _spend(draft, token, keys))
+            protocol.send(channel, self._certify(name, keys))
         except PqsliceError as error:
             protocol.send(channel, Refused(reason=str(error)))
             raise
 
-    def _certify(self, name: str, key: MLDSA87PublicKey) -> Certified:
-        leaf = self._issuer.as_authority().issue(Subject(self._identity.subject.deployment, "node", name), key)
+    def _certify(self, name: str, keys: PublicKeys) -> Certified:
+        subject = Subject(self._identity.subject.deployment, "node", name)
+        leaf = self._issuer.as_authority().issue(subject, keys.tls, additional=keys.additional)
         return Certified(chain=certificates.to_pem(leaf, *self._issuer.chain).decode())
 
     def _is_member(self, peer: Peer) -> bool:
@@ -166,7 +166,7 @@ class Nodes:
             else:
                 protocol.send(channel, Ping())
             if not was_renewed and is_due([peer.certificate, peer.root], self.root):
-                protocol.send(channel, self._certify(name, certificates.public_key(peer.certificate)))
+                protocol.send(channel, self._certify(name, peer.keys))
                 was_renewed = True
             with contextlib.suppress(ConnectionError):  # its last words may say why it hung up
                 await channel.drain()
@@ -201,9 +201,9 @@ class _WrongClock(PqsliceError):
     pass
 
 
-def _spend(draft: State, token: Secret, fingerprint: str) -> str:
+def _spend(draft: State, token: Secret, keys: PublicKeys) -> str:
     """Returns the node's name. The same key may ask again, in case it missed the answer."""
-    found = tokens.find(draft, token)
+    found, fingerprint = tokens.find(draft, token), keys.fingerprint
     if found is None or found.role != "join":
         raise BadInput("the join token is not known, or was revoked; make another with `pqslice node token`")
     member = draft.members.get(found.name)
@@ -211,6 +211,8 @@ def _spend(draft: State, token: Secret, fingerprint: str) -> str:
         raise BadInput("the join token has been used; make another with `pqslice node token`")
     if tokens.has_expired(found):
         raise BadInput("the join token has expired; make another with `pqslice node token`")
+    if why := policy.objection(draft.shared.spec, keys.algorithms):
+        raise BadInput(f"{keys.algorithms} is against its policy: {why}; the token can be used again")
     if not found.spent_by:
         draft.tokens[tokens.id_of(token)] = found.model_copy(update={"spent_by": fingerprint})
         draft.members[found.name] = Member(fingerprint=fingerprint)

@@ -63,6 +63,7 @@ class Judge:
             reason=clean(verdict.reason) or None,
             kem=first.kem or security.kem,
             ecdh=first.ecdh or security.ecdh,
+            psk_file=first.psk_file or None,
             epoch=min((end.epoch for end in ends.values()), default=0),
             spis=[f"{spi:#010x}" for spi in spis] if all(spis) else [],
             addresses=[str(view.state.slices[name].addresses.get(n, view.topology.nodes[n].address)) for n in pair],
@@ -91,9 +92,14 @@ class Judge:
             return Verdict(state, f"{node}: {trouble.message}", code)
         if troubles:
             return Verdict("pending", troubles[0][2].message)
-        if any((e.mtu, e.kem, e.ecdh) != (self._view.mtu(name), security.kem, security.ecdh) for e in ends.values()):
-            return Verdict("pending", "changing to its new MTU or algorithms", "no_channel" if is_cut_off else None)
         obstacle = next((end.rekey_problem for end in ends.values() if end.rekey_problem), "")
+        if security.psk_file and obstacle and not is_cut_off:
+            return Verdict(
+                "degraded", f"it carries traffic under its old keys, but gets no new ones: {obstacle}", "psk"
+            )
+        wanted = (self._view.mtu(name), security.kem, security.ecdh, security.psk_file or "")
+        if any((end.mtu, end.kem, end.ecdh, end.psk_file) != wanted for end in ends.values()):
+            return Verdict("pending", "changing to its new MTU or algorithms", "no_channel" if is_cut_off else None)
         if is_cut_off:
             return Verdict("degraded", f"it carries traffic, but cannot rekey: {obstacle}", "no_channel")
         if max(self._ages(ends).values(), default=0) > OVERDUE_FACTOR * security.rekey + OVERDUE_SECONDS:

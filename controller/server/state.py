@@ -12,6 +12,7 @@ from pqslice.common.errors import printable
 from pqslice.controller.protocol import Facts, Record
 from pqslice.controller.topology.model import Fabric, Node, Slice
 from pqslice.controller.topology.values import Address
+from pqslice.pqc.suite import Algorithms
 
 # Each takes the whole store, as {kind: {key: record}}, to the next format. None may change `servers` or `meta.format`.
 MIGRATIONS: formats.Steps = ()
@@ -72,6 +73,10 @@ class Member(Record):
 
     fingerprint: str
     facts: Facts | None = None
+
+    @property
+    def identity(self) -> Algorithms:
+        return Algorithms.of(self.fingerprint)
 
 
 class SliceRecord(Record):

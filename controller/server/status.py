@@ -33,6 +33,7 @@ class NodeStatus(Record):
     mode: str | None = None
     uplink: str | None = None
     uplink_mtu: int | None = None
+    identity: str | None = Field(None, description="The signatures that it joined with")
     certificate_expires: datetime | None = None
     tunnels: int = 0
     max_tunnels: int | None = Field(None, description="What its card holds, with room to rekey")
@@ -78,6 +79,7 @@ class TunnelStatus(Record):
     reason: str | None = None
     kem: str
     ecdh: str
+    psk_file: str | None = Field(None, description="The pre-shared key that is mixed into its keys")
     epoch: int = 0
     spis: list[str] = Field([], description="What each of `nodes` sends under")
     addresses: list[str]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from pqslice.common.errors import Clash, Problem
+from pqslice.controller.topology import policy
 from pqslice.controller.topology.claims import Claims
 from pqslice.controller.topology.model import (
     AUTO,
@@ -29,7 +30,8 @@ def check(topology: Topology, unreadable: Iterable[str] = (), claims: Claims | N
     yield from over_limits(len(topology.nodes), len(topology.slices))
     yield from _nodes(topology)
     yield from _links(topology, known)
-    yield from _settings(("defaults",), topology.defaults)
+    yield from policy.check_profile(topology)
+    yield from _settings(("defaults",), topology.defaults, topology)
     for tenant_name, tenant in topology.tenants.items():
         for node in tenant.ports.keys() - known:
             yield Problem(("tenants", tenant_name, "ports", node), _no_such_node(node, known))
@@ -96,8 +98,9 @@ def _links(topology: Topology, nodes: set[str]) -> Iterator[Problem]:
         seen.add(ends)
 
 
-def _settings(path: Path, settings: Defaults) -> Iterator[Problem]:
+def _settings(path: Path, settings: Defaults, topology: Topology) -> Iterator[Problem]:
     security, bandwidth = settings.security, settings.bandwidth
+    yield from policy.check_security(path, security, topology)
     if security.expire < 2 * security.rekey:
         least = f"must be at least twice `rekey`, so {format_duration(2 * security.rekey)} or more"
         yield Problem((*path, "security", "expire"), f"is {format_duration(security.expire)}, but {least}")
@@ -107,7 +110,7 @@ def _settings(path: Path, settings: Defaults) -> Iterator[Problem]:
 
 def _slice(path: Path, entry: Slice, topology: Topology, known: set[str]) -> Iterator[Problem]:
     if (entry.security, entry.bandwidth) != (topology.defaults.security, topology.defaults.bandwidth):
-        yield from _settings(path, entry)
+        yield from _settings(path, entry, topology)
     if entry.connectivity == "mesh" and entry.hub:
         yield Problem((*path, "hub"), "needs `connectivity: hub`")
     elif entry.connectivity == "hub" and not entry.hub:

@@ -9,6 +9,7 @@ from pqslice.controller.topology.values import (
     Address,
     Differentiator,
     Duration,
+    FileName,
     Flag,
     FreeText,
     Interfaces,
@@ -21,14 +22,16 @@ from pqslice.controller.topology.values import (
     Size,
     Sources,
     choice,
+    choices,
     number,
 )
-from pqslice.pqc.suite import Ecdh, Kem
+from pqslice.pqc.suite import Additional, Ecdh, Kem, Signature
 
 MOST_NODES = 1024
 MOST_SLICES = 16384
 MOST_TUNNELS = 4000  # on one node
 AUTO = "auto"
+CNSA2 = {"kem": "ML-KEM-1024", "ecdh": "P-384"}
 
 Json = dict[str, Any]
 Mode = Literal["auto", "dpu", "nic", "host"]
@@ -36,6 +39,7 @@ BackendChoice = Literal["auto", "kernel", "engine"]
 OffloadChoice = Literal["auto", "packet", "crypto", "none"]
 Connectivity = Literal["mesh", "hub"]
 EndpointType = Literal["netdev", "internal"]
+Profile = Literal["default", "cnsa2"]
 _KYBER = {f"kyber{size}": f"ML-KEM-{size}" for size in (512, 768, 1024)}
 
 
@@ -105,6 +109,14 @@ class Security(Section):
     rekey: Duration = 3600
     rekey_bytes: Size = 64 * 10**12
     expire: Duration = 86400
+    psk_file: FileName | None = None
+
+
+class Identities(Section):
+    """What nodes may join with."""
+
+    signatures: Annotated[tuple[Signature, ...], choices(Signature)] = ("ML-DSA-87",)
+    additional: Annotated[tuple[Additional, ...], choices(Additional)] | None = Field(None, description="Default: any")
 
 
 class Endpoint(Section):
@@ -164,11 +176,21 @@ class Slice(Defaults):
 class Fabric(Section):
     """What all slices share. One file owns each of these keys."""
 
+    profile: Annotated[Profile, choice(Profile, **{"cnsa2.0": "cnsa2"})] = "default"
+    identities: Identities = Field(default_factory=Identities)
     defaults: Defaults = Field(default_factory=Defaults)
     ports: Ports = Field(default_factory=Ports)
     tenants: dict[Name, Tenant] = {}
     switches: list[Name] = []
     links: list[Link] = []
+
+    @model_validator(mode="after")
+    def _profile_sets_the_default_group(self) -> Self:
+        security = self.defaults.security
+        if self.profile != "cnsa2" or "ecdh" in security.model_fields_set:
+            return self
+        security = security.model_copy(update={"ecdh": CNSA2["ecdh"]})
+        return self.model_copy(update={"defaults": self.defaults.model_copy(update={"security": security})})
 
 
 class Topology(Fabric):
@@ -184,7 +206,8 @@ class Topology(Fabric):
 
 
 def in_reading_order(topology: Json) -> Json:
-    first = ["version", "name", "defaults", "ports", "nodes", "switches", "links", "tenants", "slices"]
+    first = ["version", "name", "profile", "identities", "defaults", "ports"]
+    first += ["nodes", "switches", "links", "tenants", "slices"]
     return {key: topology[key] for key in first if key in topology}
 
 

@@ -58,7 +58,7 @@ def one_or_more(read: Callable[[str], Any], always_a_list: bool, example: str) -
     return _custom(read_all, write, {"anyOf": [{"type": "string"}, several], "examples": [example]})
 
 
-def choice(literal: Any, **aliases: str) -> Any:
+def chooser(literal: Any, **aliases: str) -> Callable[[str], str]:
     def loosely(text: str) -> str:
         return re.sub(r"[-_ ]", "", text.lower())
 
@@ -70,7 +70,23 @@ def choice(literal: Any, **aliases: str) -> Any:
             raise ValueError(f"`{printable(text)}` is not one of {', '.join(options)}{suggestion(text, options)}")
         return spellings[loosely(text)]
 
-    return scalar(read, enum=list(options))
+    return read
+
+
+def choice(literal: Any, **aliases: str) -> Any:
+    return scalar(chooser(literal, **aliases), enum=list(get_args(literal)))
+
+
+def choices(literal: Any) -> Any:
+    options, read = get_args(literal), chooser(literal)
+
+    def read_all(value: object) -> tuple[str, ...]:
+        if not (items := value if isinstance(value, list | tuple) else [value]):
+            raise ValueError(f"is empty; list some of {', '.join(options)}")
+        return tuple(dict.fromkeys(read(_text_of(item)) for item in items))
+
+    one = {"type": "string", "enum": list(options)}
+    return _custom(read_all, list, {"anyOf": [one, {"type": "array", "items": one, "minItems": 1}]})
 
 
 def number(lowest: int, highest: int) -> Any:
@@ -167,6 +183,7 @@ def _source(text: str) -> str | IPv4Network | IPv6Network:
 
 Name = Annotated[str, matching(NAME, "a name: up to 63 letters, digits, `_`, `.` and `-`, led by a letter or digit")]
 PortName = Annotated[str, matching(PORT, "an interface name: up to 15 letters, digits, `_`, `.` and `-`")]
+FileName = Annotated[str, matching(NAME, "a plain file name; the file goes in each node's /var/lib/pqslice/node/psk")]
 FreeText = Annotated[str, scalar(_free_text, maxLength=1000)]
 Flag = Annotated[bool, scalar(_flag, bool, type="boolean")]
 Differentiator = Annotated[str, scalar(_differentiator, pattern="^[0-9a-fA-F]{6}$")]

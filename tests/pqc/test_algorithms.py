@@ -72,3 +72,9 @@ def test_the_key_schedule():
     assert "<secret>" in repr(keys) and repr(keys.initiator.key.reveal()) not in repr(keys)
     with pytest.raises(TypeError):
         pickle.dumps(keys)
+
+
+def test_a_pre_shared_key_follows_the_shared_secrets():
+    rest = Secret(b"\x0b" * 48), "dpu-a", "dpu-b", "c0de", [256, "X25519", b"\1\2"]
+    keys = schedule.derive(Secret(bytes(range(32))), *rest, psk=Secret(bytes(range(32, 64))))
+    assert keys.initiator.key.reveal() == by_the_book(b"initiator key", 36)

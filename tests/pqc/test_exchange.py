@@ -179,7 +179,7 @@ class AnswersBeforeInstalling(Keying):
 
 
 class RepeatsItsKey(Keying):
-    def _derive(self, shared, offer, accept):
+    def _derive(self, shared, preshared, offer, accept):
         return schedule.derive(Secret(b"constant"), self._binding, "a", "b", offer.slice, [])
 
 

@@ -99,8 +99,15 @@ BOMB = "a: &0 [x]\n" + "".join(f"k{n}: &{n + 1} [{', '.join([f'*{n}'] * 9)}]\n" 
         (HEAD + "name: y\n", "f.yaml:5: name: duplicate key, first on line 1"),
         (HEAD + "---\nname: y\n", "a second document"),
         (HEAD + "slizes: {}\n", "f.yaml:5: slizes: unknown key; did you mean `slices`?"),
-        (HEAD + "profile: cnsa\n", "does not have this feature"),
-        (one_slice("security: {psk_file: /x}"), "psk_file: this version of pqslice does not have"),
+        (HEAD + "ovn: {}\n", "does not have this feature"),
+        (HEAD + "profile: cnsa\n", "did you mean `cnsa2`"),
+        (HEAD + "profile: cnsa2\nidentities: {signatures: mldsa65}\n", "allows only ML-DSA-87"),
+        (HEAD + "profile: cnsa2\ndefaults: {security: {ecdh: X25519}}\n", "needs P-384"),
+        (one_slice("security: {kem: Kyber768}") + "\nprofile: CNSA 2.0\n", "needs ML-KEM-1024"),
+        (HEAD + "identities: {additional: []}\n", "is empty"),
+        (HEAD + "identities: {additional: [SLH-DSA]}\n", "is not one of none, Falcon-512"),
+        (one_slice("security: {psk_file: /etc/shadow}"), "is not a plain file name"),
+        (one_slice("security: {psk_file: ..}"), "is not a plain file name"),
         (one_slice("bandwidth: {max: 10GB}"), "f.yaml:6: slices.s.bandwidth.max: `10GB` could mean bytes or bits"),
         (one_slice("security: {rekey: 13h}"), "at least twice `rekey`"),
         (one_slice("connectivity: hub"), "needs `hub: NODE`"),
@@ -120,7 +127,7 @@ BOMB = "a: &0 [x]\n" + "".join(f"k{n}: &{n + 1} [{', '.join([f'*{n}'] * 9)}]\n" 
             "4,000 tunnels",
         ),
     ],
-    ids=range(23),
+    ids=range(30),
 )
 def test_refusals_name_the_place_and_the_cause(text, expected):
     assert expected in refusal(text)

@@ -128,6 +128,7 @@ export function NodePage({ status, name }: { status: Status; name: string }) {
   const forOperators = {
     Mode: modeOf(node),
     Address: node.address,
+    Identity: node.identity,
     Uplink: node.uplink && `${node.uplink}, MTU ${node.uplink_mtu}`,
     "SA use": saUse(node),
     "Certificate ends": certificate(node),

@@ -24,6 +24,8 @@ function nextRekey({ next_rekey: seconds }: TunnelStatus) {
   return seconds < 0 ? <span className="late">{duration(seconds)} overdue</span> : `in ${duration(seconds)}`;
 }
 
+const algorithms = ({ kem, ecdh, psk_file }: TunnelStatus) => `${kem} + ${ecdh}${psk_file ? " + pre-shared key" : ""}`;
+
 export function Tunnels({ tunnels, nodes }: { tunnels: TunnelStatus[]; nodes: NodeStatus[] }) {
   const columns: Column<TunnelStatus>[] = [
     {
@@ -36,7 +38,7 @@ export function Tunnels({ tunnels, nodes }: { tunnels: TunnelStatus[]; nodes: No
       ),
     },
     { title: "State", sortBy: (each) => rank(each.state), cell: (each) => <StateAndReason {...each} /> },
-    { title: "Algorithms", cell: (each) => <WithNote note="AES-256-GCM">{`${each.kem} + ${each.ecdh}`}</WithNote> },
+    { title: "Algorithms", cell: (each) => <WithNote note="AES-256-GCM">{algorithms(each)}</WithNote> },
     {
       title: "Encrypted in",
       cell: (each) => <Places ends={each.nodes.map((name) => nodes.find((node) => node.name === name))} />,
