@@ -1,5 +1,6 @@
 """`pqslice bench`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -101,3 +102,50 @@ def scale(quick: Quick = False, backend: BackendOption = Backend.AUTO) -> None:
     columns = list(result["results"][0])
     rows = ([row.get(key) for key in columns] for row in [*result["results"], growth])
     show(result, lambda: table([each.replace("_", " ") for each in columns], rows))
+
+
+@app.command(
+    epilog=examples(
+        "pqslice bench pqc --html pqc.html",
+        "pqslice bench pqc --label arm --json > arm.json",
+        "pqslice bench pqc host.json arm.json --html both.html",
+    )
+)
+def pqc(
+    saved: Annotated[
+        list[Path] | None, typer.Argument(metavar="[REPORT]...", help="Show these side by side, and measure nothing.")
+    ] = None,
+    quick: Quick = False,
+    label: Annotated[str | None, typer.Option(help="This machine's name in the report. Default: the host's.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with plots.")] = None,
+) -> None:
+    """Every algorithm's speed and sizes beside the classical ones, and a channel for each identity. No root."""
+    import socket
+
+    from pqslice.lab.bench import pqc_results, report
+
+    if saved and (quick or label):
+        raise BadInput("--quick and --label are for measuring; leave them out, or name no report")
+    if len(saved or ()) > len(report.MARKS):
+        raise BadInput(f"at most {len(report.MARKS)} reports fit side by side; name fewer")
+    if html and (html.is_dir() or not html.parent.is_dir()):
+        raise BadInput("cannot be written; give --html a file in a directory that exists", str(html))
+    reports = [pqc_results.Results.read(file) for file in saved or ()]
+    if not reports:
+        from pqslice.lab.bench.pqc import measure
+
+        with progress("starting") as update:
+            effort = (0.005, 1, 1) if quick else (0.1, 7, 15)  # seconds a round, rounds, and handshakes
+            reports = [measure(label or socket.gethostname(), *effort, update)]
+    if html:
+        html.write_text(report.page(reports), encoding="utf-8")
+
+    def for_people() -> None:
+        say("\n".join(map(pqc_results.describe, reports)))
+        for section in pqc_results.sections(reports):
+            say(f"\n{section.title}")
+            table(*pqc_results.cells(section, reports))
+        say("\n".join(["", *pqc_results.NOTES]))
+
+    documents = [each.model_dump(mode="json") for each in reports]
+    show({"reports": documents} if saved else documents[0], for_people)
