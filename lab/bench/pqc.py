@@ -104,9 +104,9 @@ async def _streams(end: socket.socket) -> tuple[_CountingReader, asyncio.StreamW
 
 async def _handshake(caller: Endpoint, listener: Endpoint) -> tuple[float, int]:
     near, far = [await _streams(end) for end in socket.socketpair()]
-    started = time.perf_counter()
+    started = time.process_time()
     channels = await asyncio.gather(caller.call(*near, "node"), listener.accept(*far, "node"))
-    result = time.perf_counter() - started, near[0].count + far[0].count
+    result = time.process_time() - started, near[0].count + far[0].count
     for channel in channels:
         channel.close()
     return result

@@ -127,5 +127,5 @@ def describe(report: Results) -> str:
 NOTES = (
     "* Classical, so a quantum computer breaks it. It stands at the NIST level that matches its classical strength.",
     "A hybrid is the sum of its two parts, at the level of the first. Rates are for one core, called from Python.",
-    "A channel has that identity at both ends, in one process: the time is both ends' work, the bytes both ways.",
+    "A channel has that identity at both ends, in one process: both ends' processor time, and bytes both ways.",
 )

@@ -1,0 +1,37 @@
+"""`profile: cnsa2` on the server, where slices come from more than the file."""
+
+import pytest
+
+from pqslice.common.errors import BadInput
+from pqslice.controller.server import allocation, edits
+from pqslice.controller.server.state import ONLY, Meta, State
+from pqslice.controller.server.view import View
+from pqslice.controller.topology.model import Slice, Topology
+
+
+def changed(state, edit):
+    edit(draft := state.draft())
+    allocation.settle(View(state), draft, {})
+    return draft
+
+
+def apply(state, document):
+    return changed(state, lambda draft: edits.apply_topology(draft, Topology.model_validate(document), False, False))
+
+
+def put(state, **security):
+    return changed(
+        state, lambda draft: edits.put_slice(draft, "s", Slice(endpoints={}, security=security), "api", False)
+    )
+
+
+def test_cnsa2_reaches_every_slice_and_refuses_a_weaker_one():
+    empty, strict = State(meta={ONLY: Meta(format=1, deployment="d", servers=[])}), {"name": "f", "profile": "cnsa2"}
+    state = apply(put(empty), strict)
+    security = View(state).topology.slices["s"].security
+    assert (security.kem, security.ecdh) == ("ML-KEM-1024", "P-384")
+    assert all(apply(state, again).same_intent(state) for again in (strict, edits.export(state) | {"name": "f"}))
+    with pytest.raises(BadInput, match=r"slices\.s\.security\.ecdh: is X25519"):
+        put(state, ecdh="X25519")
+    with pytest.raises(BadInput, match=r"slices\.s\.security\.kem: is ML-KEM-768"):
+        apply(put(empty, kem="ML-KEM-768"), strict)
