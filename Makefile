@@ -4,7 +4,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH
 ENGINE := --manifest-path dpu/engine/Cargo.toml
 NPM := npm --prefix controller/dashboard --silent
 
-.PHONY: setup demo test quick lint cross lock test-setup
+.PHONY: setup demo test test-systemd quick lint cross lock test-setup
 .NOTPARALLEL:
 
 setup:
@@ -16,6 +16,10 @@ demo: setup
 test: lint cross
 	cargo test $(ENGINE) --locked --quiet
 	$(AS_ROOT) $(BIN)/pytest
+
+# The production guide under real systemd, in the VM. It takes too long to be part of `test`.
+test-systemd: test-setup
+	PYTHONPATH=tests $(BIN)/python tests/vm/run_two_machines.py
 
 # No root, no daemons.
 quick: lint

@@ -15,6 +15,7 @@ from pqslice.common.secret import Secret
 from pqslice.controller.topology.model import MOST_SLICES, Bandwidth, Endpoint, Node, Ports, Security
 from pqslice.controller.topology.values import Address, Name, Network, PortName
 from pqslice.dpu.backend import Encapsulation, Offload
+from pqslice.ovs.ovn.fence import Fence
 from pqslice.pqc.messages import Count
 from pqslice.pqc.tls import Channel
 
@@ -47,6 +48,18 @@ class RemoteEnd(Record):
     macs: list[str] = Field(default_factory=list)  # declared for its endpoints
 
 
+class Localnet(Record):
+    """The port by which a logical switch reaches its slice. OVN makes a patch port for it on our bridge."""
+
+    name: Word
+    tag: int
+
+    @classmethod
+    def of(cls, slice_id: str, vni: int) -> Self:
+        """Each has a patch port of its own, so tags may repeat."""
+        return cls(name=f"pqslice-{slice_id[:16]}", tag=(vni - 1) % 4094 + 1)
+
+
 class SliceIntent(Record):
     name: Name
     vni: int
@@ -58,6 +71,7 @@ class SliceIntent(Record):
     address: Address
     endpoints: dict[Name, Endpoint]
     tunnels: dict[Name, RemoteEnd]
+    localnet: Localnet | None = None
 
 
 class Sliced(Envelope):
@@ -99,6 +113,7 @@ class Intent(Sliced):
     ports: Ports = Field(default_factory=Ports)
     servers: list[str] = []
     roots: list[str] = []  # the old and the new in PEM, while the CA changes
+    fence: Fence | None = None  # on every OVN chassis, while any slice has a logical switch
     uplink_capacity: int | None = None
     peers: dict[Name, Peer] = {}
     slices: dict[Word, SliceIntent] = {}  # by id
@@ -113,6 +128,7 @@ class Facts(Record):
     mode: Literal["dpu", "nic", "host"]
     vfs: Annotated[list[PortName], Field(max_length=4096)] = []
     max_tunnels: int | None = None
+    chassis: Annotated[str, Field(max_length=255)] | None = None  # its name in OVN
 
 
 class Trouble(Record):
@@ -152,6 +168,7 @@ class TunnelReport(Record):
 class SliceReport(Record):
     endpoints: dict[Name, EndpointReport] = Field(default_factory=dict)
     tunnels: dict[Name, TunnelReport] = Field(default_factory=dict)  # by peer
+    localnet: EndpointReport | None = None
     drops: Counts = Field(default_factory=dict)
 
 
@@ -214,6 +231,7 @@ class TraceRequest(Envelope):
     slice: Word
     endpoint: Name | None = None
     peer: Name | None = None
+    from_ovn: bool = False
     source: Endpoint
     destination: Endpoint
 
@@ -223,6 +241,7 @@ class TraceReply(Envelope):
     id: int
     endpoints: list[Name] = []
     peers: list[Name] = []
+    into_ovn: bool = False
     dropped: str = ""
     detail: str = ""
 

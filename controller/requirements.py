@@ -18,6 +18,10 @@ PACKAGES = {
     "ethtool": "ethtool",
     "tcpdump": "tcpdump",
     "iperf3": "iperf3",
+    "ovn-northd": "ovn-central",
+    "ovn-controller": "ovn-host",
+    "ovn-nbctl": "ovn-common",
+    "busybox": "busybox",
 }
 _CAP_NET_ADMIN = 12
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from pqslice.lab import switches
 from pqslice.lab.system import System
-from pqslice.lab.wiring import HOSTS, SERVER, Cable, Wiring
+from pqslice.lab.wiring import HOSTS, OVN, SERVER, Cable, Wiring
 
 BRIDGE = "br0"
 HOST_PORT_MTU = 65535
@@ -28,7 +28,7 @@ def add_place(system: System, place: str, is_router: bool = False) -> None:
 
 def rewire(system: System, before: Wiring, wanted: Wiring) -> None:
     present = system.places()
-    gone = {place for place in present - wanted.places if not place.startswith(SERVER)}
+    gone = {place for place in present - wanted.places if not place.startswith((SERVER, OVN))}
     fresh = wanted.cables - before.cables
     if before.accesses - wanted.accesses and HOSTS in present - gone:
         switches.set_accesses(system, before.accesses, before.accesses & wanted.accesses)

@@ -17,10 +17,10 @@ from pqslice.controller.client import LABS, Client, Login, path_of
 from pqslice.controller.protocol import Record
 from pqslice.controller.topology.model import Json, Topology
 from pqslice.controller.topology.values import suggestion
-from pqslice.lab import builder, servers, switches
+from pqslice.lab import builder, ovn, servers, switches
 from pqslice.lab.servers import PQSLICE
 from pqslice.lab.system import System, end
-from pqslice.lab.wiring import HOSTS, SERVER, Wiring, wire
+from pqslice.lab.wiring import HOSTS, OVN, SERVER, Vm, Wiring, wire
 
 NODE_PROCESSES = ("ovs", "engine", "controller")
 SECONDS_FOR_PORTS = 15
@@ -35,6 +35,7 @@ class Notes(Record):
     numbers: dict[str, int] = {}  # of every node that it ever had
     started: list[str] = []
     wiring: Wiring = Wiring()
+    vms: dict[str, Vm] = {}
 
 
 class Lab:
@@ -75,6 +76,8 @@ class Lab:
             progress("starting the server")
             self._save(Notes(ports=servers.create(self.system, server_count), backend=backend))
             self._log_in()
+            if topology.ovn:
+                ovn.create(self.system, [each.ovn.switch for each in topology.slices.values() if each.ovn])
             with self.client() as client:
                 client.call("PUT", path_of("topology"), topology.declared())
             progress("building the network and joining the nodes")
@@ -102,10 +105,12 @@ class Lab:
         """Builds what the intent has gained, and removes what it has lost. Returns the status."""
         with self._turn(), self.client() as client:
             notes, status = self.notes, client.get(path_of("status"))
-            while status["revision"] != notes.revision:
+            found = ovn.vms(self.system, [node["name"] for node in status["nodes"]]) if self._has_ovn else None
+            vms = notes.vms if found is None else found
+            while status["revision"] != notes.revision or vms != notes.vms:
                 exported = client.call("GET", path_of("topology"))
                 if exported.headers["ETag"] == f'"{status["revision"]}"':
-                    notes = self._build(client, notes, _as_placed(exported.json(), status), status)
+                    notes = self._build(client, notes, _as_placed(exported.json(), status), status, vms)
                 status = client.get(path_of("status"))
         for place in [*notes.started, HOSTS]:
             if pid := self.system.pid(place, "ovs"):
@@ -164,7 +169,9 @@ class Lab:
 
     def place_of(self, target: str, nodes_only: bool = False) -> str:
         wiring = self.notes.wiring
-        places = {each[1:]: each for each in self.notes.ports} | {name: name for name in wiring.uplinks}
+        places = {each[1:]: each for each in [*self.notes.ports, *[OVN] * self._has_ovn]} | {
+            name: name for name in wiring.uplinks
+        }
         if not nodes_only:
             places = {name: name for name in wiring.routers} | places | {k: t.place for k, t in wiring.tenants.items()}
         if target not in places:
@@ -174,14 +181,16 @@ class Lab:
 
     def stop(self, target: str, process: str | None, kill: bool) -> None:
         place = self.place_of(target, nodes_only=True)
-        for each in reversed(_processes(place, process)):
+        for each in reversed(_processes(place, process, self._has_ovn)):
             self.system.stop(place, each, kill)
         self._log_in()
 
     def start(self, target: str, process: str | None) -> None:
         place = self.place_of(target, nodes_only=True)
-        for each in _processes(place, process):
-            if each != "server":
+        for each in _processes(place, process, self._has_ovn):
+            if place == OVN:
+                ovn.start(self.system, each)
+            elif each != "server":
                 self._start_on_node(place, each, self.notes.backend)
             elif not self.system.pid(place, "server"):
                 servers.start(self.system, place, self.notes.ports[place])
@@ -203,6 +212,16 @@ class Lab:
         write_private(self._notes_file, notes.model_dump_json().encode())
         return notes
 
+    @property
+    def _has_ovn(self) -> bool:
+        return self.system.home(OVN).exists()
+
+    @staticmethod
+    def _is_kernel(backend: str) -> bool:
+        from pqslice.dpu.kernel.support import kernel_problem
+
+        return backend == "kernel" or (backend == "auto" and not kernel_problem())
+
     def _log_in(self) -> None:
         """To the first server that is running."""
         system, ports = self.system, self.notes.ports
@@ -210,11 +229,12 @@ class Lab:
         Login(f"http://127.0.0.1:{ports[place]}", servers.token(system)).save(self._login_file)
         Login(f"unix://{system.home(place)}/api.sock", servers.token(system)).save(system.inside_login)
 
-    def _build(self, client: Client, notes: Notes, topology: Topology, status: Json) -> Notes:
+    def _build(self, client: Client, notes: Notes, topology: Topology, status: Json, vms: dict[str, Vm]) -> Notes:
         numbers = dict(notes.numbers)
         for name in topology.nodes:
             numbers.setdefault(name, len(numbers) + 1)
-        wiring = wire(topology, {entry["name"]: entry["mtu"] for entry in status["slices"]}, numbers)
+        present = {key: vm for key, vm in vms.items() if vm.node in topology.nodes}
+        wiring = wire(topology, {entry["name"]: entry["mtu"] for entry in status["slices"]}, numbers, present)
         builder.rewire(self.system, notes.wiring, wiring)
         for name in notes.wiring.uplinks.keys() - topology.nodes.keys():
             shutil.rmtree(self.system.home(name), ignore_errors=True)
@@ -223,12 +243,19 @@ class Lab:
         with ThreadPoolExecutor(2 * (os.cpu_count() or 1)) as pool:
             new = topology.nodes.keys() - started
             list(pool.map(lambda name: self._add_node(client, name, notes.backend, _identity(topology, name)), new))
-        return self._save(notes.model_copy(update={"started": list(topology.nodes), "revision": status["revision"]}))
+        ovn.plug(self.system, notes.vms, present)
+        done = {"started": list(topology.nodes), "revision": status["revision"], "vms": vms}
+        return self._save(notes.model_copy(update=done))
 
     def _add_node(self, client: Client, name: str, backend: str, identity: list[str]) -> None:
         token = client.call("POST", path_of("nodes", name, "token")).json()["token"]
         self._start_on_node(name, "ovs", backend)
         self._start_on_node(name, "engine", backend)
+        if self._has_ovn:
+            ovn.make_chassis(
+                self.system, name, self.notes.numbers[name], "system" if self._is_kernel(backend) else "netdev"
+            )
+            self._start_on_node(name, "ovn", backend)
         self.system.run(name, *PQSLICE, "join", "--token-file", "-", *identity, stdin=token)
         self._start_on_node(name, "controller", backend)
 
@@ -236,6 +263,8 @@ class Lab:
         system = self.system
         if process == "ovs":
             switches.start(system, name)
+        elif process == "ovn":
+            ovn.start_controller(system, name)
         elif process == "engine":
             system.start(name, process, system.inside(name, requirements.engine_program()))
         else:
@@ -265,8 +294,14 @@ def _looks() -> Iterator[None]:
         time.sleep(min(3, 3 * (time.monotonic() - started)))
 
 
-def _processes(place: str, chosen: str | None) -> tuple[str, ...]:
-    own = ("server",) if place.startswith(SERVER) else NODE_PROCESSES
+def _processes(place: str, chosen: str | None, has_ovn: bool) -> tuple[str, ...]:
+    own = (
+        ("server",)
+        if place.startswith(SERVER)
+        else ovn.PROCESSES
+        if place == OVN
+        else NODE_PROCESSES + ("ovn",) * has_ovn
+    )
     if chosen not in (None, *own):
         raise BadInput(f"there is no process `{printable(chosen or '')}` there; it has {', '.join(own)}")
     return (chosen,) if chosen else own
@@ -281,6 +316,6 @@ def _identity(topology: Topology, node: str) -> list[str]:
 
 def _as_placed(exported: Any, status: Json) -> Topology:
     for entry in status["slices"]:
-        for name, endpoint in entry["endpoints"].items():
-            exported["slices"][entry["name"]]["endpoints"][name]["port"] = endpoint["port"]
+        for name, declared in exported["slices"].get(entry["name"], {}).get("endpoints", {}).items():
+            declared["port"] = entry["endpoints"][name]["port"]
     return Topology.model_validate(exported).resolved()

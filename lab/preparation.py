@@ -8,6 +8,7 @@ from pqslice.common.namespaces import run_in
 from pqslice.controller import requirements
 from pqslice.controller.topology.model import Topology
 from pqslice.controller.topology.reader import read_bytes, read_topology
+from pqslice.lab import ovn
 
 
 def read(file: Path) -> Topology:
@@ -20,6 +21,7 @@ def read(file: Path) -> Topology:
 def check_machine(topology: Topology, backend: str) -> None:
     requirements.need_root("the lab")
     requirements.need_tools("ovs-vswitchd", "ovsdb-server", "ovs-ofctl", "ip", "tc", "nft", "ethtool")
+    requirements.need_tools(*(["ovn-northd", "ovn-controller", "ovn-nbctl", "busybox"] if topology.ovn else []))
     requirements.need_tun()
     requirements.engine_program()
     try:
@@ -43,4 +45,6 @@ def lower(topology: Topology, backend: str) -> tuple[Topology, list[str]]:
         if "auto" not in (backend, node.backend) and node.backend != backend:
             notes.append(f"{name}: changed `backend: {node.backend}` to {backend}, as --backend says")
             nodes[name] = nodes[name].model_copy(update={"backend": backend})
-    return topology.model_copy(update={"nodes": nodes}), notes
+    if topology.ovn:
+        notes.append("ovn: the lab runs its own OVN; reach it with `pqslice lab exec ovn -- ovn-nbctl`")
+    return topology.model_copy(update={"nodes": nodes} | ({"ovn": ovn.SETTINGS} if topology.ovn else {})), notes

@@ -23,14 +23,14 @@ def place(number: int) -> str:
 
 def create(system: System, count: int) -> dict[str, int]:
     """Returns, by place, the port of its API. They are running."""
-    _add_place(system, SERVER, str(SERVER_ADDRESS))
+    add_place(system, SERVER, str(SERVER_ADDRESS))
     system.run(SERVER, *PQSLICE, "init", "--advertise", str(SERVER_ADDRESS))
     if count > 1:
         system.run(SERVER, *PQSLICE, "server", "promote")
     ports = {SERVER: start(system, SERVER, None)}
     for number in range(2, count + 1):
         invitation, address = system.home(SERVER) / "invitation", str(FURTHER_SERVERS + number)
-        _add_place(system, place(number), address)
+        add_place(system, place(number), address)
         system.run(SERVER, *PQSLICE, "server", "invite", "--output", str(invitation))
         system.run(place(number), *PQSLICE, "server", "join", "--advertise", address, "--invitation", str(invitation))
         invitation.unlink()
@@ -38,7 +38,7 @@ def create(system: System, count: int) -> dict[str, int]:
     return ports
 
 
-def _add_place(system: System, where: str, address: str) -> None:
+def add_place(system: System, where: str, address: str) -> None:
     builder.add_place(system, where)
     if where != SERVER:
         cable = f"link add {where[1:]} up master {builder.BRIDGE} type veth peer name {MANAGEMENT_PORT}"

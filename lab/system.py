@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pqslice.common.errors import PqsliceError
 from pqslice.controller.client import LABS
+from pqslice.lab.wiring import OVN
 
 NAMESPACES = Path("/run/netns")
 SECONDS_TO_END = 10
@@ -67,11 +68,16 @@ class System:
     def environment(self, place: str) -> dict[str, str]:
         """Points pqslice and OVS's tools at the place's own files, and at nothing of the machine's."""
         home = self.home(place)
-        inherited = {key: value for key, value in os.environ.items() if not key.startswith(("PQSLICE_", "OVS_"))}
+        inherited = {
+            key: value for key, value in os.environ.items() if not key.startswith(("PQSLICE_", "OVS_", "OVN_"))
+        }
         ovs = dict.fromkeys(
-            ["OVS_RUNDIR", "OVS_DBDIR", "OVS_LOGDIR", "OVS_SYSCONFDIR", "PQSLICE_OVS_RUN_DIR"], str(home)
+            ["OVS_RUNDIR", "OVS_DBDIR", "OVS_LOGDIR", "OVS_SYSCONFDIR", "OVN_RUNDIR", "PQSLICE_OVS_RUN_DIR"], str(home)
         )
         own = {"PQSLICE_STATE_DIR": str(home / "state"), "PQSLICE_RUN_DIR": str(home), "PQSLICE_CONFIG": os.devnull}
+        ovs |= {
+            f"OVN_{name[0].upper()}B_DB": f"unix:{self.home(OVN)}/{name}.sock" for name in ("northbound", "southbound")
+        }
         return inherited | ovs | own | {"PQSLICE_LAB": self.name, "PQSLICE_LOGIN_FILE": str(self.inside_login)}
 
     def inside(self, place: str, *command: str) -> list[str]:

@@ -14,12 +14,13 @@ from pqslice.controller.topology.model import Link, Node, Topology
 SERVER_ADDRESS, FURTHER_SERVERS = ip_address("169.254.128.1"), ip_address("169.254.255.0")
 MANAGEMENT_PREFIX, MANAGEMENT_PORT = 17, "pqs-mgmt"
 _ROUTERS = {4: ip_address("169.254.0.0"), 6: ip_address("fe80::1:0")}
-OPEN_NETWORK_MTU = 9000
+OVN_ADDRESS, OVERLAY_PORT = ip_address("169.254.255.254"), "overlay0"
+OPEN_NETWORK_MTU, VM_MTU = 9000, 1400
 # A faster link is left unshaped, since the machine could not fill it.
 FASTEST_SHAPED = 2 * 10**9
 
 # Places are nodes, switches, SLICE+ENDPOINT, and the lab's own, which start with @.
-SERVER, NETWORK, HOSTS = "@server", "@network", "@hosts"
+SERVER, NETWORK, HOSTS, OVN, OVERLAY = "@server", "@network", "@hosts", "@ovn", "@overlay"
 
 
 class End(Record):
@@ -59,6 +60,23 @@ class Access(Record):
     vlan: int
 
 
+class Vm(Record):
+    """On a logical port."""
+
+    port: str
+    node: str
+    mac: str
+    ip: str | None
+
+    @property
+    def place(self) -> str:
+        return f"{self.port}+@vm"
+
+    @property
+    def interface(self) -> str:
+        return interface_for(self.place)
+
+
 class Wiring(Record):
     cables: frozenset[Cable] = frozenset()
     settings: frozenset[Setting] = frozenset()
@@ -76,7 +94,7 @@ def interface_for(*names: str) -> str:
     return "v" + hashlib.sha256("/".join(names).encode()).hexdigest()[:12]
 
 
-def wire(topology: Topology, mtus: Mapping[str, int], numbers: Mapping[str, int]) -> Wiring:
+def wire(topology: Topology, mtus: Mapping[str, int], numbers: Mapping[str, int], vms: Mapping[str, Vm]) -> Wiring:
     """`topology` is resolved, with real ports for `auto`. `numbers` gives each node one that it keeps."""
     uplinks = {name: node.uplink or "p0" for name, node in topology.nodes.items()}
     underlay = _Routed(topology, uplinks) if topology.links else None
@@ -85,6 +103,7 @@ def wire(topology: Topology, mtus: Mapping[str, int], numbers: Mapping[str, int]
         *_management(topology, uplinks, numbers),
         *(underlay.parts() if underlay else _open_network(topology, uplinks)),
         *_endpoints(topology, mtus, uplinks, tenants),
+        *(_chassis(topology, vms, tenants) if topology.ovn else ()),
     ]
     return Wiring(
         cables=frozenset(part for part in parts if isinstance(part, Cable)),
@@ -181,6 +200,17 @@ class _Routed:
                 gateway = node.address if step == name else self._router_address(step, 6 if ":" in target else 4)
                 via = "" if step == name and target not in pools else f" via {gateway} onlink"
                 yield Setting(place=place, kind="route", text=f"{target} dev {self._end(place, step).interface}{via}")
+
+
+def _chassis(topology: Topology, vms: Mapping[str, Vm], tenants: dict[str, Tenant]) -> Iterator[Cable]:
+    for name in topology.nodes:
+        ends = End(place=OVERLAY, interface=interface_for(name), bridge=True), End(place=name, interface=OVERLAY_PORT)
+        yield Cable(ends=ends, mtu=OPEN_NETWORK_MTU)
+    for key, vm in vms.items():
+        tenants[key] = Tenant(place=vm.place, interface="eth0", addresses=(vm.ip,) if vm.ip else (), mtu=VM_MTU)
+        yield Cable(
+            ends=(End(place=vm.node, interface=vm.interface), End(place=vm.place, interface="eth0")), mac=vm.mac
+        )
 
 
 def _endpoints(

@@ -15,9 +15,9 @@ from pqslice.ovs.ovsdb import Row, as_dict, as_list, to_map
 BRIDGE = "pqs-br"
 APPLY_TIMEOUT = 30
 _COLUMNS = {
-    "Open_vSwitch": ["cur_cfg", "other_config", "bridges"],
+    "Open_vSwitch": ["cur_cfg", "other_config", "external_ids", "bridges"],
     "Bridge": ["name", "ports", "datapath_type", "fail_mode", "protocols"],
-    "Port": ["name"],
+    "Port": ["name", "external_ids"],
     "Interface": ["name", "type", "options", "mtu_request", "mac", "ofport", "error"],
 }
 
@@ -47,6 +47,7 @@ class Attached:
     port: Port
     number: int | None  # in OpenFlow
     error: str
+    localnet: str = ""  # the logical port, if it is a patch port that OVN made
 
 
 class Bridge:
@@ -73,11 +74,36 @@ class Bridge:
 
     @property
     def own_ports(self) -> dict[str, Attached]:
-        return {name: port for name, port in self.ports.items() if port.bridge == BRIDGE and name != BRIDGE}
+        ports = self.ports.items()
+        return {name: port for name, port in ports if port.bridge == BRIDGE and name != BRIDGE and not port.localnet}
+
+    @property
+    def localnets(self) -> dict[str, Attached]:
+        """OVN's ports on our bridge, by their logical names."""
+        return {port.localnet: port for port in self.ports.values() if port.bridge == BRIDGE and port.localnet}
 
     @property
     def datapath(self) -> str | None:
-        return (self._row["datapath_type"] or "system") if self._row else None
+        return self.datapath_of(BRIDGE)
+
+    def datapath_of(self, bridge: str) -> str | None:
+        rows = (row for row in self._tables["Bridge"].values() if row["name"] == bridge)
+        return next((row["datapath_type"] or "system" for row in rows), None)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Of all of Open vSwitch."""
+        return as_dict(self._root["external_ids"])
+
+    async def set_labels(self, changes: Mapping[str, str | None]) -> None:
+        """None deletes one. If someone else has changed them meanwhile, nothing is done, and `changed` follows."""
+        if changes:
+            root: Row = {"table": "Open_vSwitch", "where": []}
+            known = {"columns": ["external_ids"], "rows": [{"external_ids": self._root["external_ids"]}]}
+            wanted = {key: value for key, value in {**self.labels, **changes}.items() if value is not None}
+            update = {"op": "update", **root, "row": {"external_ids": to_map(wanted)}}
+            with contextlib.suppress(ovsdb.Outdated):
+                await self._apply([{"op": "wait", **root, **known, "until": "==", "timeout": 0}, update])
 
     def setting(self, key: str) -> str | None:
         return as_dict(self._root["other_config"]).get(key)
@@ -150,16 +176,11 @@ class Bridge:
         return next((row for row in self._tables["Bridge"].values() if row["name"] == BRIDGE), None)
 
     def _update(self, update: ovsdb.Update) -> None:
-        for table, rows in update.items():
-            for uuid, row in rows.items():
-                if row is None:
-                    self._tables[table].pop(uuid, None)
-                else:
-                    self._tables[table][uuid] = row
+        ovsdb.apply(update, self._tables)
         interfaces = {row["name"]: row for row in self._tables["Interface"].values()}
         names = {uuid: row["name"] for uuid, row in self._tables["Port"].items()}
         self.ports = {
-            names[uuid]: _attached(uuid, bridge["name"], interfaces[names[uuid]])
+            names[uuid]: _attached(uuid, bridge["name"], self._tables["Port"][uuid], interfaces[names[uuid]])
             for bridge in self._tables["Bridge"].values()
             for uuid in as_list(bridge["ports"])
             if names.get(uuid) in interfaces
@@ -168,12 +189,13 @@ class Bridge:
         self._changed()
 
 
-def _attached(uuid: str, bridge: str, interface: Row) -> Attached:
+def _attached(uuid: str, bridge: str, row: Row, interface: Row) -> Attached:
     mtu, mac, number, error = (
         next(iter(as_list(interface[column])), None) for column in ("mtu_request", "mac", "ofport", "error")
     )
     port = Port(interface["type"], as_dict(interface["options"]), mtu, mac)
-    return Attached(uuid, bridge, port, number if number and number > 0 else None, error or "")
+    localnet = as_dict(row["external_ids"]).get("ovn-localnet-port", "")
+    return Attached(uuid, bridge, port, number if number and number > 0 else None, error or "", localnet)
 
 
 def _named(name: str) -> list[list[str]]:

@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import itertools
 import json
+import ssl
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ Row = dict[str, Any]
 # By table and UUID, the row as it is now, or None if it is gone.
 Update = dict[str, dict[str, Row | None]]
 REPLY_TIMEOUT = 60
+SILENCE = 10
 
 
 class OvsdbError(PqsliceError):
@@ -58,6 +60,12 @@ class Connection:
     async def until_lost(self) -> None:
         await self._closed.wait()
         raise self._lost()
+
+    async def until_silent(self) -> None:
+        """A network may lose a server without a word."""
+        while True:
+            await asyncio.sleep(SILENCE / 2)
+            await self._call(next(self._ids), "echo", [], SILENCE)
 
     def _lost(self) -> OvsdbError:
         return OvsdbError(f"lost the connection to the {self._database} database")
@@ -103,11 +111,19 @@ class Connection:
 
 
 @contextlib.asynccontextmanager
-async def connect(socket: Path, database: str) -> AsyncIterator[Connection]:
+async def connect(remote: Path | str, database: str, tls: ssl.SSLContext | None = None) -> AsyncIterator[Connection]:
+    """`remote` is a socket's path, or unix:PATH, tcp:HOST:PORT or ssl:HOST:PORT."""
+    kind, _, place = (f"unix:{remote}" if isinstance(remote, Path) else remote).partition(":")
     try:
-        reader, writer = await asyncio.open_unix_connection(socket, limit=1 << 22)
+        async with asyncio.timeout(SILENCE):
+            if kind == "unix":
+                reader, writer = await asyncio.open_unix_connection(place, limit=1 << 22)
+            else:
+                host, _, port = place.rpartition(":")
+                reader, writer = await asyncio.open_connection(host.strip("[]"), port, ssl=tls, limit=1 << 22)
     except OSError as error:
-        raise OvsdbError(f"no ovsdb-server answers at {socket}: {cause(error)}") from None
+        why = f"TLS failed ({error.reason})" if isinstance(error, ssl.SSLError) else cause(error)
+        raise OvsdbError(f"no ovsdb-server answers at {remote}: {why}") from None
     connection = Connection(database, writer)
     listening = asyncio.create_task(connection._listen(reader))
     try:
@@ -136,6 +152,15 @@ async def _messages(reader: asyncio.StreamReader) -> AsyncIterator[Row]:
 
 def _rows(tables: Row) -> Update:
     return {table: {uuid: row.get("new") for uuid, row in rows.items()} for table, rows in tables.items()}
+
+
+def apply(update: Update, tables: Mapping[str, dict[str, Row]]) -> None:
+    for table, rows in update.items():
+        for uuid, row in rows.items():
+            if row is None:
+                tables[table].pop(uuid, None)
+            else:
+                tables[table][uuid] = row
 
 
 def as_list(value: Any) -> list[Any]:

@@ -1,6 +1,5 @@
 """The systemd units, by systemd's own checker."""
 
-import json
 import subprocess
 
 from support import pqslice
@@ -18,10 +17,14 @@ def test_systemd_accepts_the_units_and_finds_them_confined(tmp_path):
     verified = subprocess.run(["systemd-analyze", "verify", *files], capture_output=True, text=True)
     assert verified.returncode == 0 and "pqslice" not in verified.stderr, verified.stderr
     for file in files:
-        rated = subprocess.run(["systemd-analyze", "security", "--offline=true", "--threshold=40", file], capture_output=True, text=True)
+        rated = subprocess.run(
+            ["systemd-analyze", "security", "--offline=true", "--threshold=40", file], capture_output=True, text=True
+        )
         assert rated.returncode == 0, rated.stdout
 
 
 def test_a_path_that_would_change_a_units_meaning_is_refused():
     for path in ("/var/lib/a b", "/var/lib/a\nUser=nobody", "/var/lib/%h"):
-        assert "cannot hold the path" in pqslice("install", "node", "--dry-run", status=2, PQSLICE_STATE_DIR=path).stderr
+        assert (
+            "cannot hold the path" in pqslice("install", "node", "--dry-run", status=2, PQSLICE_STATE_DIR=path).stderr
+        )

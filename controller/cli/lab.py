@@ -25,8 +25,14 @@ class Backend(StrEnum):
     ENGINE = "engine"
 
 
-Node = Annotated[str, typer.Argument(metavar="NODE", help="A node; or `server`, `server2` and so on.")]
-Process = Annotated[str | None, typer.Argument(metavar="[PROCESS]", help="controller, engine or ovs. Default: all.")]
+Node = Annotated[str, typer.Argument(metavar="NODE", help="A node; or `server`, `server2` and so on; or `ovn`.")]
+Process = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[PROCESS]",
+        help="controller, engine, ovs or ovn; for ovn, northbound, southbound or northd. Default: all.",
+    ),
+]
 BackendOption = Annotated[Backend, typer.Option(case_sensitive=False, help="For every node.")]
 
 
@@ -41,7 +47,7 @@ def _lab() -> "Lab":
 @app.command(epilog=examples("sudo pqslice lab up two-dpus", "sudo pqslice lab up fabric.yaml --backend engine"))
 def up(
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", readable=False, help="Or two-dpus, sixteen-slices or leaf-spine.")
+        Path, typer.Argument(metavar="FILE", readable=False, help="Or two-dpus, sixteen-slices, leaf-spine or ovn.")
     ],
     backend: BackendOption = Backend.AUTO,
     servers: Annotated[int, typer.Option(min=1, max=7, help="More than one share a RAFT cluster.")] = 1,

@@ -66,18 +66,11 @@ def uninstall(
 
 @app.command(epilog=examples("sudo pqslice guard"))
 def guard(config: Config = None, state_dir: StateDir = None) -> None:
-    """Block plaintext on our VXLAN port. Its unit runs this at boot, before Open vSwitch."""
+    """Block every way by which a slice could leave in clear. Its unit runs this at boot, before Open vSwitch."""
     requirements.need_root("blocking plaintext")
     import asyncio
 
-    from pqslice.controller.node.disk import Disk, Memory
-    from pqslice.controller.protocol import Intent
-    from pqslice.dpu.kernel import guards
+    from pqslice.controller.support import installation
 
-    disk = Disk.of(settings.load(config, state_dir=state_dir))
-    if disk.load(Memory).backend != "kernel":
-        show({"blocked": None}, "This node has no VXLAN in the kernel, so there is nothing to block.")
-        return
-    port = disk.load(Intent).ports.vxlan
-    asyncio.run(guards.put(port))
-    show({"blocked": port}, f"Plaintext on UDP port {port} is blocked.")
+    blocked = asyncio.run(installation.guard(settings.load(config, state_dir=state_dir)))
+    show({"blocked": blocked}, f"Blocked: {', and '.join(blocked)}." if blocked else "There is nothing to block here.")

@@ -109,6 +109,9 @@ def show_slice(name: Name) -> None:
         sys.stdout.write(to_yaml({key: value for key, value in entry.items() if key != "status"}) + "\n")
         views.slices([entry["status"]])
         say()
+        if switch := entry["status"].get("ovn"):
+            views.logical_switch(switch)
+            say()
         views.endpoints(entry["status"]["endpoints"])
         say()
         views.tunnels(client.items("/api/v1/tunnels", slice=name))

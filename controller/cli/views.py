@@ -35,11 +35,22 @@ def slices(items: Iterable[Json]) -> None:
             entry["mtu"],
             promised,
             entry["managed_by"],
+            entry.get("ovn", {}).get("switch"),
             entry.get("reason"),
         ]
 
-    headings = ["slice", "state", "tenant", "endpoints", "mtu", "guarantee", "managed by", "reason"]
+    headings = ["slice", "state", "tenant", "endpoints", "mtu", "guarantee", "managed by", "switch", "reason"]
     table(headings, map(row, items), "No slices.")
+
+
+def logical_switch(switch: Json) -> None:
+    routes = f", and is routed to {', '.join(switch['routed_to'])}" if switch["routed_to"] else ""
+    say(f"The logical switch {switch['switch']} is on {', '.join(switch['nodes']) or 'no node'}{routes}.")
+    rows = (
+        [name, each.get("chassis", "not bound"), each.get("mac"), " ".join(each["addresses"])]
+        for name, each in switch["ports"].items()
+    )
+    table(["logical port", "chassis", "mac", "addresses"], rows)
 
 
 def endpoints(by_name: Json) -> None:

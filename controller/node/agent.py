@@ -14,6 +14,7 @@ from pqslice.common.files import sole_owner
 from pqslice.common.tasks import Changes, Nudge, first_to_end, keep_trying
 from pqslice.controller.node import backends, exporter, tracing
 from pqslice.controller.node.channels import Channels
+from pqslice.controller.node.chassis import Chassis
 from pqslice.controller.node.data_path import DataPath
 from pqslice.controller.node.disk import Disk, Enrolment, Memory
 from pqslice.controller.node.guarantees import Guarantees
@@ -171,7 +172,7 @@ class Agent:
         prober = Prober(self._on_probe)
         datapath = backends.DATAPATHS[kind]
         switch = await stack.enter_async_context(
-            Switch.open(settings.ovs_run_dir, datapath, links, self._nudge, prober.on_packet)
+            Switch.open(settings.ovs_run_dir, datapath, ports.vxlan, links, self._nudge, prober.on_packet)
         )
         if memory.backend != kind:  # without a memory of their tags, no tunnel that is there can be adopted
             await switch.empty()
@@ -198,4 +199,5 @@ class Agent:
             guarantees=Guarantees(uplink.name),
             nudge=self._nudge,
             repairs=self._repairs,
+            chassis=Chassis(name, switch.bridge),
         )

@@ -12,6 +12,7 @@ from pqslice.common.errors import PqsliceError
 from pqslice.common.tasks import Nudge
 from pqslice.controller.node import wanted
 from pqslice.controller.node.channels import Channels
+from pqslice.controller.node.chassis import Chassis
 from pqslice.controller.node.disk import Disk, Memory
 from pqslice.controller.node.guarantees import Guarantees
 from pqslice.controller.node.laying_out import Inputs, Laid, Layouts
@@ -72,6 +73,7 @@ class DataPath:
     guarantees: Guarantees
     prober: Prober
     nudge: Nudge
+    chassis: Chassis
     repairs: Repairs = field(default_factory=Repairs)
     applied: Applied = field(default_factory=Applied)
     capability: Capability = field(default_factory=Capability)
@@ -84,6 +86,7 @@ class DataPath:
         self._planner, self._layouts = wanted.Planner(self.name), Layouts()
         self._plan: _Plan | None = None
         self.audits = Rhythm(shortest=1, per_second=70, size=lambda: len(self.tunnels.active))
+        self.checks = Rhythm(shortest=5, per_second=1, size=lambda: 0)  # of nftables
         self.inspections = Rhythm(shortest=2, per_second=300, size=lambda: len(self.switch.flows))
 
     async def run(self, current: Callable[[], Intent | None], done: Callable[[], None]) -> None:
@@ -92,7 +95,9 @@ class DataPath:
             await self.reconcile(intent)
             done()
             await asyncio.sleep(min(LONGEST_PAUSE, self.busy_for))  # so that one pass serves many new keys
-            await self.nudge.wait(max(0, min(self.audits.due, self.inspections.due) - time.monotonic()))
+            await self.nudge.wait(
+                max(0, min(self.audits.due, self.inspections.due, self.checks.due) - time.monotonic())
+            )
 
     @property
     def busy_for(self) -> float:
@@ -116,12 +121,19 @@ class DataPath:
         plan, last = self._plan_for(intent), self.applied
         machine, facts = await self._survey()
         placement = last.placement if intent is last.intent and machine == last.machine else place(intent, machine)
+        if self.checks.is_due:
+            with self.checks.reading():
+                self.repairs.note(
+                    "nftables rules",
+                    sum([await each.were_changed() for each in (self.switch.shield, self.chassis.fence)]),
+                )
         port_problems = await self.switch.attach(placement, plan.carriers)
         is_unsafe = not self.trouble and self._in_hardware and self.capability.offload != "packet"
         if is_unsafe or self.audits.is_due:
             await self._audit()
         if self.inspections.is_due:
             await self._inspect()
+        await self._be_a_chassis(intent, machine)
         await self.guarantees.apply(intent, self.memory, placement, self.capability.offload == "packet")
         tunnels = self._planner.tunnels(intent, self.memory, self.guarantees.queued)
         self.channels.set_peers(intent.peers)
@@ -184,6 +196,7 @@ class DataPath:
             mode=mode,
             vfs=sorted(representors, key=vf_order) if uplink.switch_id else [],
             max_tunnels=self.capability.max_tunnels,
+            chassis=self.chassis.settings.name,
         )
         last = self.applied.machine
         if last and last.representors == representors:
@@ -191,6 +204,13 @@ class DataPath:
         else:
             functions = await devlink.ports_by_netdev() if uplink.switch_id else {}
         return Machine(links, uplink, representors, self.switch.bridge.ports, functions), facts
+
+    async def _be_a_chassis(self, intent: Intent, machine: Machine) -> None:
+        indexes = {name: link.index for name, link in machine.links.items()} if intent.fence else {}
+        await self.chassis.apply(intent.fence, indexes, self._in_hardware)
+        if self.chassis.devices != self.memory.overlay_devices:
+            self.memory = self.memory.model_copy(update={"overlay_devices": self.chassis.devices})
+            self.disk.save(self.memory)
 
     async def _audit(self) -> None:
         with self.audits.reading():
@@ -241,6 +261,8 @@ class DataPath:
     ) -> list[str]:
         numbers = {name: number for name, number in self.switch.numbers.items() if name not in problems}
         attached = {port: numbers[name] for port, name in placement.interfaces.items() if name in numbers}
+        patches = self.switch.bridge.localnets.items() if plan.intent.fence else ()
+        attached |= {name: port.number for name, port in patches if port.number}
         carriers = {name: numbers[name] for name in plan.carriers if name in numbers}
         inputs, keys = Inputs(plan.intent, self.memory, tunnels, attached, carriers), self.tunnels
         return self._layouts.update(inputs, keys.keyed, keys.take_news(), keys.surprises)

@@ -52,6 +52,7 @@ class Memory(Record):
     backend: BackendKind | None = None
     tags: Numbers = Numbers()
     slices: Numbers = Numbers()
+    overlay_devices: list[str] = []  # for the fence, at a boot
 
 
 FILES: Mapping[type[BaseModel], str] = {Enrolment: "enrolment.json", Intent: "intent.json", Memory: "memory.json"}

@@ -45,6 +45,8 @@ class Layouts:
             endpoints = {
                 name: wanted.endpoint_layout(part.endpoints[name], port) for name, port in ports.items() if port
             }
+            if part.localnet and (patch := now.endpoint_ports.get(part.localnet.name)):
+                endpoints[wanted.LOCALNET] = layout.Endpoint(patch, part.localnet.tag)  # OVN has checked the sources
             tunnels = {peer: now.tunnels[TunnelId(slice_id, peer)] for peer in part.tunnels}
             by_peer = {
                 peer: wanted.tunnel_layout(each, keyed[each.tunnel.tag], now.memory, now.carrier_ports)

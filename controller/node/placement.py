@@ -55,7 +55,12 @@ def place(intent: Intent, machine: Machine) -> Placement:
 
 def slices_using(ports: Collection[str], intent: Intent) -> list[str]:
     slices = intent.slices.items() if ports else ()
-    return [key for key, part in slices if any(endpoint.port in ports for endpoint in part.endpoints.values())]
+    return [
+        key
+        for key, part in slices
+        if (part.localnet and part.localnet.name in ports)
+        or any(each.port in ports for each in part.endpoints.values())
+    ]
 
 
 def _down(reason: str) -> EndpointReport:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pqslice.common.derived import Derived
 from pqslice.controller.node.data_path import DataPath
-from pqslice.controller.node.wanted import TunnelId, WantedTunnel
+from pqslice.controller.node.wanted import LOCALNET, TunnelId, WantedTunnel
 from pqslice.controller.protocol import EndpointReport, SliceIntent, SliceReport, Trouble, TunnelReport
 from pqslice.controller.topology.units import format_duration
 
@@ -32,10 +32,11 @@ class Reporter:
                 tunnels={
                     each.peer: _tunnel(path, each, applied.tunnels[each], channels.get(each.peer, "")) for each in ids
                 },
+                localnet=_localnet(path, slice_id) if part.localnet else None,
                 drops=drops.get(part.vni, {}) | ({} if metered is None else {"over_max": metered}),
             )
 
-        context = path.trouble, channels, path.tunnels.read_at, applied.port_problems
+        context = path.trouble, channels, path.tunnels.read_at, applied.port_problems, path.chassis.trouble
         self._slices.update(applied.intent.slices, of_slice, context, news)
         warnings = [Trouble(code=code, message=message) for code, message in path.capability.warnings]
         return {
@@ -43,7 +44,7 @@ class Reporter:
             "applied_revision": applied.intent.revision,
             "facts": applied.facts,
             "trouble": path.trouble,
-            "warnings": warnings + path.repairs.warnings,
+            "warnings": [*warnings, *path.repairs.warnings, *filter(None, [path.chassis.trouble])],
             "offload": "none" if path.trouble else path.capability.offload,
             "why_not_better": path.capability.why_not_better,
             "guarantee_problem": path.guarantees.problem,
@@ -73,6 +74,14 @@ def _endpoint(path: DataPath, port: str) -> EndpointReport:
     function = applied.machine.functions.get(interface) if applied.machine else None
     pci, mac = (function.pci, function.mac) if function else ("", "")
     return EndpointReport(state="up", interface=interface, pci=pci, mac=mac)
+
+
+def _localnet(path: DataPath, slice_id: str) -> EndpointReport:
+    if path.chassis.trouble:
+        return EndpointReport(state="down", reason=path.chassis.trouble.message)
+    if LOCALNET not in path.applied.laid[slice_id].endpoints:
+        return EndpointReport(state="waiting", reason="ovn-controller has not joined the switch to our bridge yet")
+    return EndpointReport(state="up")
 
 
 def _tunnel(path: DataPath, tunnel_id: TunnelId, wanted: WantedTunnel, channel_problem: str) -> TunnelReport:

@@ -13,16 +13,19 @@ from pqslice.dpu.links import Link, Links
 from pqslice.ovs import layout, pipeline, shield
 from pqslice.ovs.bridge import BRIDGE, Bridge, Datapath, Port
 from pqslice.ovs.flow_table import FlowTable, Inspection
+from pqslice.ovs.nftables import Rules
 from pqslice.ovs.openflow import OpenFlow
+from pqslice.ovs.ovn.settings import ChassisSettings
 from pqslice.ovs.tables import Flow
 from pqslice.ovs.trace import appctl
 
 
 class Switch:
-    def __init__(self, bridge: Bridge, openflow: OpenFlow, links: Links, run_dir: Path) -> None:
+    def __init__(self, bridge: Bridge, openflow: OpenFlow, links: Links, run_dir: Path, vxlan_port: int) -> None:
         self.bridge, self.openflow, self._links, self.run_dir = bridge, openflow, links, run_dir
         self.flows = FlowTable(run_dir / f"{BRIDGE}.mgmt")
-        self._shielded: Mapping[str, int] | None = None
+        self.shield, self._vxlan_port = Rules(*shield.TABLES), vxlan_port
+        self._silenced: Mapping[str, int] = {}
         self._attached_as: dict[str, int] = {}  # each port's interface index when we added it
         self._meters: dict[int, int] | None = None
         self._shared_flows = list(pipeline.shared_flows())
@@ -34,17 +37,18 @@ class Switch:
         cls,
         run_dir: Path,
         datapath: Datapath,
+        vxlan_port: int,
         links: Links,
         changed: Callable[[], None],
         on_packet: Callable[[int, bytes], None],
     ) -> AsyncIterator["Switch"]:
         async with Bridge.open(run_dir, changed) as bridge:
-            if datapath == "netdev":
-                # Without it, TCP between tenants fails while ping works. It holds for ports made after it.
+            # Without TSO, tenants must finish their own checksums. With it, OVS's Geneve ports drop TCP.
+            if datapath == "netdev" and not ChassisSettings(bridge.labels).name:
                 await bridge.set_setting("userspace-tso-enable", "true")
             await bridge.ensure(datapath)
             async with OpenFlow.open(run_dir / f"{BRIDGE}.mgmt", on_packet) as openflow:
-                yield cls(bridge, openflow, links, run_dir)
+                yield cls(bridge, openflow, links, run_dir, vxlan_port)
 
     async def until_lost(self) -> None:
         await first_to_end(self.bridge.until_lost(), self.openflow.until_lost())
@@ -93,11 +97,14 @@ class Switch:
     async def _shield(self, ports: set[str]) -> None:
         links = await self._links.all()
         present = {name: links[name].index for name in ports | {TRUNK} if name in links}
-        if present != self._shielded:
+        is_in_userspace = self.bridge.datapath == "netdev"
+        if present != self._silenced:
             for name in present:
                 shield.silence(name)
-            await shield.drop_at_ingress(present if self.bridge.datapath == "netdev" else ())
-            self._shielded = present
+            self._silenced = present
+        if not self.shield.stand_for(inputs := present if is_in_userspace else None):
+            chains = shield.drop_at_ingress(present) if is_in_userspace else shield.quote_nothing(self._vxlan_port)
+            await self.shield.replace(chains, inputs)
 
     async def program(self, slices: Mapping[str, layout.Slice], meters: Mapping[int, int]) -> None:
         present = await self.openflow.meters() if self._meters is None else self._meters

@@ -2,6 +2,7 @@
 
 from pqslice.common.errors import PqsliceError
 from pqslice.controller.node.data_path import DataPath
+from pqslice.controller.node.wanted import LOCALNET
 from pqslice.controller.protocol import TraceReply, TraceRequest
 from pqslice.controller.topology.model import Endpoint
 from pqslice.ovs import trace as ovs_trace
@@ -18,9 +19,12 @@ _CAUSES = {
 async def trace(path: DataPath, request: TraceRequest) -> TraceReply:
     applied = path.applied
     laid = applied.laid.get(request.slice)
-    entry = laid and (laid.endpoints.get(request.endpoint or "") or laid.tunnels.get(request.peer or ""))
+    entry = laid and (
+        laid.endpoints.get(LOCALNET if request.from_ovn else request.endpoint or "")
+        or laid.tunnels.get(request.peer or "")
+    )
     if not laid or not entry:
-        missing = "the endpoint's port is not attached" if request.endpoint else "the tunnel has no keys"
+        missing = "the endpoint's port is not attached" if not request.peer else "the tunnel has no keys"
         return TraceReply(id=request.id, dropped=missing)
     vni = applied.intent.slices[request.slice].vni
     try:
@@ -30,7 +34,10 @@ async def trace(path: DataPath, request: TraceRequest) -> TraceReply:
     endpoints = [name for name, place in laid.endpoints.items() if place.id in found.places]
     peers = [peer for peer, place in laid.tunnels.items() if place.id in found.places]
     causes = [_CAUSES[cause] for cause in path.switch.flows.drop_causes(found.cookies) if cause in _CAUSES]
-    return TraceReply(id=request.id, endpoints=endpoints, peers=peers, dropped="".join(causes[:1]), detail=found.text)
+    named, into_ovn = [name for name in endpoints if name != LOCALNET], LOCALNET in endpoints
+    return TraceReply(
+        id=request.id, endpoints=named, peers=peers, into_ovn=into_ovn, dropped="".join(causes[:1]), detail=found.text
+    )
 
 
 def _ping(source: Endpoint, destination: Endpoint) -> str:

@@ -19,6 +19,7 @@ from pqslice.pqc.exchange import Policy
 from pqslice.pqc.messages import Terms
 
 VXLAN = "pqs-vxlan"
+LOCALNET = "@localnet"  # among a slice's endpoints
 SLICE_NUMBERS = range(1, 0x8000)  # each is a slice's meter and its queue
 HIGHEST_VNI = (1 << 24) - 1
 
@@ -170,7 +171,9 @@ def slice_layout(
     by_peer: Mapping[str, layout.Tunnel],
     number: int,
 ) -> layout.Slice:
-    known = [(mac, endpoints[name].id) for name in endpoints if (mac := part.endpoints[name].mac)]
+    known = [
+        (mac, endpoints[name].id) for name, each in part.endpoints.items() if name in endpoints and (mac := each.mac)
+    ]
     known += [(mac, tunnel.id) for peer, tunnel in by_peer.items() for mac in part.tunnels[peer].macs]
     meter = number if part.bandwidth.max else None
     return layout.Slice(part.vni, tuple(endpoints.values()), tuple(by_peer.values()), tuple(known), meter)

@@ -36,6 +36,7 @@ def settle(before: View, draft: State, applied: Mapping[str, int], granted_only:
     if (draft.fabric, draft.members) != (before.state.fabric, before.state.members):
         _refuse(policy.check_members(view.topology, {name: each.identity for name, each in draft.members.items()}))
     _hold_what_is_freed(before, view, concerned, applied, revision)
+    _forget_ovn(draft)
     _hold_revoked_keys(before, draft, revision)
     _give_vnis(draft, edited)
     _refuse(_give_addresses(view, [name for name in concerned if name in draft.slices]))
@@ -134,6 +135,12 @@ def _hold_what_is_freed(before: View, view: View, names: list[str], applied: Map
                 draft.holds[key] = Hold(nodes=concerned, revision=revision)
         if stays and freed:
             _update(draft, name, addresses=kept)
+
+
+def _forget_ovn(draft: State) -> None:
+    """Nothing follows OVN once it has left the topology, and by then no slice has a switch."""
+    if draft.shared.spec.ovn is None:
+        draft.ovn, draft.switches = {}, {}
 
 
 def _hold_revoked_keys(before: View, draft: State, revision: int) -> None:

@@ -61,7 +61,10 @@ def restore_intent(draft: State, saved: State) -> None:
     for name, record in saved.slices.items():
         draft.slices[name], now = record, present.get(name)
         if now and now.id == record.id:
-            back = record.model_copy(update={"revision": now.revision, "rekey_demand": now.rekey_demand})
+            chassis = [node for node in now.chassis if node in draft.nodes]
+            back = record.model_copy(
+                update={"revision": now.revision, "rekey_demand": now.rekey_demand, "chassis": chassis}
+            )
             draft.slices[name] = now if now == back else back
 
 

@@ -27,7 +27,9 @@ def between(before: State, after: State) -> list[Change]:
     old, new = before.shared, after.shared
     if old != new:
         for key in Fabric.model_fields:
-            versions = [{key: each.spec.canonical()[key], "managed_by": each.owners.get(key)} for each in (old, new)]
+            versions = [
+                {key: each.spec.canonical().get(key), "managed_by": each.owners.get(key)} for each in (old, new)
+            ]
             changes += _change("fabric", key, *versions)
     for name in sorted(changed_keys(before.nodes, after.nodes)):
         changes += _change("node", name, _node(before, name), _node(after, name))
@@ -43,7 +45,10 @@ def _node(state: State, name: str) -> Json | None:
 
 def _slice(state: State, name: str) -> Json | None:
     record, defaults = state.slices.get(name), state.shared.spec.defaults
-    return record.spec.resolved(defaults).canonical() | {"managed_by": record.managed_by} if record else None
+    if record is None:
+        return None
+    chassis = {"chassis": record.chassis} if record.chassis else {}
+    return record.spec.resolved(defaults).canonical() | {"managed_by": record.managed_by} | chassis
 
 
 def _change(

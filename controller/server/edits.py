@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pqslice.common.errors import Clash, Conflict, Problem
-from pqslice.controller.server.state import ONLY, FabricRecord, NodeRecord, SliceRecord, State
+from pqslice.controller.server.state import ONLY, OVN, FabricRecord, NodeRecord, SliceRecord, State
 from pqslice.controller.topology.model import AUTO, Fabric, Json, Slice, Topology, in_reading_order
 from pqslice.controller.topology.reader import refusal
 
@@ -27,11 +27,12 @@ def put_slice(draft: State, name: str, spec: Slice, owner: str, adopt: bool) -> 
         return
     if record.managed_by != owner and not adopt:
         raise Conflict([_not_ours(("slices", name), record.managed_by)])
+    moved: Json = {} if spec.ovn == record.spec.ovn else {"chassis": []}
     still_auto = {key for key, each in spec.endpoints.items() if each.port == AUTO} & record.ports.keys()
     ports = {
         key: record.ports[key] for key in still_auto if spec.endpoints[key].node == record.spec.endpoints[key].node
     }
-    draft.slices[name] = record.model_copy(update={"spec": spec, "managed_by": owner, "ports": ports})
+    draft.slices[name] = record.model_copy(update={"spec": spec, "managed_by": owner, "ports": ports, **moved})
 
 
 def delete_slice(draft: State, name: str, owner: str, adopt: bool) -> None:
@@ -46,7 +47,7 @@ def demand_rekey(draft: State, name: str) -> None:
 
 def remove_node(draft: State, name: str, force: bool) -> None:
     """Its key is no longer listed, so its peers close their channels to it."""
-    users = sorted(key for key, record in draft.slices.items() if name in record.spec.members)
+    users = sorted(key for key, record in draft.slices.items() if name in record.members)
     if users and not force:
         raise Conflict(f"{name} has endpoints in {', '.join(users[:5])}; remove them, or pass --force (?force=true)")
     for key in users:
@@ -63,6 +64,9 @@ def remove_node(draft: State, name: str, force: bool) -> None:
 def _forget_node(draft: State, name: str) -> None:
     draft.nodes.pop(name, None)
     draft.members.pop(name, None)
+    for key, record in list(draft.slices.items()):
+        if name in record.chassis:
+            draft.slices[key] = record.model_copy(update={"chassis": [each for each in record.chassis if each != name]})
     draft.tokens = {key: token for key, token in draft.tokens.items() if (token.role, token.name) != ("join", name)}
     shared = draft.shared.spec.declared()
     if "links" in shared:
@@ -147,10 +151,11 @@ def merge_patch(target: Any, patch: Any) -> Any:
 
 
 def export(state: State, only: str | None = None) -> Json:
-    """Everything, or with `only` the nodes, the shared keys and that file's slices."""
+    """Everything that was declared, or with `only` the nodes, the shared keys and that file's slices."""
     owners = [record.managed_by for record in state.nodes.values()]
     name = only or (max(sorted(owners), key=owners.count).removeprefix("file:") if owners else "pqslice")
     slices = {key: each for key, each in state.slices.items() if not only or each.managed_by == f"file:{only}"}
+    slices = {key: each for key, each in slices.items() if each.managed_by != OVN}
     return in_reading_order(
         {key: value for key, value in state.shared.spec.declared().items() if value}
         | {"version": 1, "name": name}

@@ -12,6 +12,8 @@ def confine(state: State, name: str, spec: Slice, tenant: str | None) -> Slice:
     path, problems = ("slices", name), []
     if spec.tenant not in (None, tenant):
         problems.append(Problem((*path, "tenant"), f"must be your own, {tenant}"))
+    if spec.ovn != (state.slices[name].spec.ovn if name in state.slices else None):
+        problems.append(Problem((*path, "ovn"), "only an operator may choose a logical switch"))
     for key, endpoint in spec.endpoints.items():
         if endpoint == old.get(key):
             continue

@@ -98,6 +98,8 @@ class Assessor:
         last_view, last_reports, last_conditions = last
         names = set(changed_keys(last_view.state.slices, view.state.slices))
         names.update(*(view.slices_on.get(node, ()) for node in changed_keys(last_conditions, conditions)))
+        described = map(self._names.get, changed_keys(last_view.state.switches, view.state.switches))
+        names.update(name for name in described if name and name in self._slices)
         for node in reports.keys() & last_reports.keys():
             before, after = last_reports[node], reports[node]
             reported = map(self._names.get, changed_keys(before.slices, after.slices))
@@ -122,7 +124,7 @@ def _node(name: str, evidence: Evidence, warnings: list[Alert]) -> NodeStatus:
         warnings.append(alert(warning.code, f"{name}: {warning.message}", [name]))
     if report and report.guarantee_problem:
         warnings.append(alert("guarantee_not_enforced", f"{name}: {report.guarantee_problem}", [name]))
-    stored = ("backend", "mode", "uplink", "uplink_mtu", "max_tunnels", "vfs")
+    stored = ("backend", "mode", "uplink", "uplink_mtu", "max_tunnels", "vfs", "chassis")
     reported = ("version", "applied_revision", "offload", "drops", "tunnels", "sas", "counted_at")
     return NodeStatus(
         name=name,
@@ -180,6 +182,9 @@ def _of_the_fabric(evidence: Evidence, servers: list[ServerStatus]) -> Iterator[
         behind = [node for node in hold.nodes if node in state.members and applied[node] < hold.revision]
         if key.startswith(REVOKED) and behind:
             yield alert("removal_pending", f"the old {key} is still trusted by {some_of(behind)}", behind)
+    if state.overlay.problem:
+        yield alert("ovn_unreachable", state.overlay.problem)
+    yield from (alert("ovn_refused", why, severity="error") for why in state.overlay.refused)
     if under_way := state.head.rotation:
         awaited = some_of(rotation.awaited(state, standings(evidence.presences)))
         yield alert(

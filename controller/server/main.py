@@ -14,7 +14,7 @@ from fastapi import FastAPI
 from pqslice.common.errors import BadInput, PqsliceError, cause
 from pqslice.common.listener import listen
 from pqslice.common.tasks import first_to_end, keep_trying
-from pqslice.controller.server import cluster
+from pqslice.controller.server import cluster, ovn_follower
 from pqslice.controller.server.api.app import make_app
 from pqslice.controller.server.deployment import Deployment
 from pqslice.controller.server.duties import Duties
@@ -62,6 +62,7 @@ async def serve(settings: Settings) -> None:
             http,
             service.keep_assessing(),
             Duties(service, nodes, deployment).run(),
+            ovn_follower.follow(service),
         )
 
     with deployment.lock(), _api_socket(settings) as api:

@@ -116,7 +116,7 @@ class Service:
             if is_audited := draft.revision != stored.revision or draft.tokens != stored.tokens:
                 _audit(draft, caller, action, target, changes)
             records = (each.slices.get(change.name) for change in changes for each in (stored, draft))
-            return result, changes, {node for record in records if record for node in record.spec.members}, is_audited
+            return result, changes, {node for record in records if record for node in record.members}, is_audited
 
         (result, changes, concerned, is_audited), state = await self.store.change(whole, dry_run, in_any_format)
         if is_audited and not dry_run:

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from pqslice.controller.protocol import Report, SliceReport, State, TunnelReport
+from pqslice.controller.server import ovn_health
 from pqslice.controller.server.alerts import Verdict, alert, clean
 from pqslice.controller.server.status import Alert, EndpointStatus, Guarantee, NodeStatus, SliceStatus, TunnelStatus
 from pqslice.controller.server.view import View
@@ -117,9 +119,15 @@ class Judge:
             )
         parts: list[tuple[str, str]] = [(t.state, f"{' to '.join(t.nodes)}: {t.reason}") for t in tunnels]
         parts += [(e.state, f"endpoint {key}: {e.reason}") for key, e in endpoints.items() if e.state != "waiting"]
+        ovn = ovn_health.judge(name, record, view.state.switches.get(record.id), partial(self._localnet, name))
+        parts, endpoints, self._warnings = ovn.parts + parts, ovn.endpoints | endpoints, self._warnings + ovn.warnings
         states = {state for state, _ in parts}
         state: State = "degraded" if states & {"down", "degraded"} else "pending" if "pending" in states else "up"
-        if {tunnel.state for tunnel in tunnels} == {"down"} or {each.state for each in endpoints.values()} == {"down"}:
+        if (
+            {each for each, _ in ovn.parts} == {"down"}
+            or {tunnel.state for tunnel in tunnels} == {"down"}
+            or {each.state for each in endpoints.values()} == {"down"}
+        ):
             state = "down"
         worst_first = (why for level in ("down", "degraded", "pending") for each, why in parts if each == level)
         return SliceStatus(
@@ -131,6 +139,7 @@ class Judge:
             mtu=view.mtu(name),
             vni=record.vni,
             guarantee=self._guarantee(name) if entry.guaranteed else None,
+            ovn=ovn.status,
             endpoints=endpoints,
             drops=_total(self._last_word(name, node).drops for node in entry.members),
         )
@@ -139,15 +148,29 @@ class Judge:
         endpoint = self._view.topology.slices[name].endpoints[key]
         node, part = self._nodes[endpoint.node], self._part(name, endpoint.node)
         if not part or key not in part.endpoints:
-            state: State = "pending" if node.state != "down" else "down" if node.name in self._reports else "degraded"
-            reason = f"{node.name}: {node.reason}" if node.reason else f"waiting for {node.name} to apply it"
-            return EndpointStatus(state=state, reason=reason, node=node.name, port=endpoint.port)
+            late = self._unapplied(node)
+            return EndpointStatus(state=late.state, reason=late.reason, node=node.name, port=endpoint.port)
         found = part.endpoints[key]
         if found.state == "down":
             message = f"{name}/{key} on {node.name}: {found.reason}"
             self._warnings.append(alert("endpoint_down", message, [node.name], "error", name))
         details = {field: clean(getattr(found, field)) or None for field in ("reason", "interface", "pci", "mac")}
         return EndpointStatus(state=found.state, node=node.name, port=endpoint.port, **details)
+
+    def _localnet(self, name: str, on: str) -> Verdict:
+        node, part = self._nodes[on], self._part(name, on)
+        if not part or not part.localnet:
+            return self._unapplied(node)
+        state = part.localnet.state
+        return (
+            Verdict("up")
+            if state == "up"
+            else Verdict("pending" if state == "waiting" else "down", clean(f"{on}: {part.localnet.reason}"))
+        )
+
+    def _unapplied(self, node: NodeStatus) -> Verdict:
+        state: State = "pending" if node.state != "down" else "down" if node.name in self._reports else "degraded"
+        return Verdict(state, f"{node.name}: {node.reason}" if node.reason else f"waiting for {node.name} to apply it")
 
     def _guarantee(self, name: str) -> Guarantee:
         entry = self._view.topology.slices[name]

@@ -12,10 +12,12 @@ from pqslice.common.errors import printable
 from pqslice.controller.protocol import Facts, Record
 from pqslice.controller.topology.model import Fabric, Node, Slice
 from pqslice.controller.topology.values import Address
+from pqslice.ovs.ovn.fence import Fence
 from pqslice.pqc.suite import Algorithms
 
 # Each takes the whole store, as {kind: {key: record}}, to the next format. None may change `servers` or `meta.format`.
 MIGRATIONS: formats.Steps = ()
+OVN = "ovn"  # the manager of a slice that a mark made
 REVOKED = "key of "  # starts the name of a hold for a removed node
 ONLY = ""  # the key of a record that there is one of
 
@@ -88,6 +90,11 @@ class SliceRecord(Record):
     vni: int = 0
     addresses: dict[str, Address] = {}  # by node, from its pool
     ports: dict[str, str] = {}  # by endpoint, what `auto` took
+    chassis: list[str] = []  # the nodes that its logical switch needs
+
+    @property
+    def members(self) -> set[str]:
+        return {*self.spec.members, *self.chassis}
 
     def __eq__(self, other: object) -> bool:
         return _declares_the_same(self, other)
@@ -96,6 +103,34 @@ class SliceRecord(Record):
 def _declares_the_same(one: FabricRecord | SliceRecord, other: object) -> bool:
     """Saying a key's usual value differs from silence, since it overrides the `defaults`."""
     return isinstance(other, type(one)) and vars(one) == vars(other) and one.spec.declared() == other.spec.declared()
+
+
+class Finding(Record):
+    code: str
+    message: str
+
+
+class LogicalPort(Record):
+    chassis: str | None = None
+    node: str | None = None
+    mac: str | None = None
+    addresses: list[Address] = []
+
+
+class SwitchRecord(Record):
+    """What OVN last said of a slice's switch. It is stored so that it outlasts OVN, and reaches every server."""
+
+    name: str | None = None
+    uuid: str | None = None
+    ports: dict[str, LogicalPort] = {}
+    routed_to: list[str] = []  # slices
+    findings: list[Finding] = []
+
+
+class OvnRecord(Record):
+    fence: Fence | None = None
+    problem: str = ""  # why OVN cannot be followed
+    refused: list[str] = []  # why marked switches have no slice
 
 
 class Hold(Record):
@@ -133,6 +168,8 @@ class State:
     nodes: dict[str, NodeRecord] = field(default_factory=dict)
     members: dict[str, Member] = field(default_factory=dict)
     slices: dict[str, SliceRecord] = field(default_factory=dict)
+    switches: dict[str, SwitchRecord] = field(default_factory=dict)  # by slice id
+    ovn: dict[str, OvnRecord] = field(default_factory=dict)
     holds: dict[str, Hold] = field(default_factory=dict)
     tokens: dict[str, Token] = field(default_factory=dict)
     audit: dict[str, AuditEntry] = field(default_factory=dict)
@@ -152,6 +189,10 @@ class State:
     def shared(self) -> FabricRecord:
         return self.fabric.get(ONLY) or FabricRecord()
 
+    @property
+    def overlay(self) -> OvnRecord:
+        return self.ovn.get(ONLY) or OvnRecord()
+
     def update_head(self, **fields: object) -> None:
         self.meta[ONLY] = self.head.model_copy(update=fields)
 
@@ -170,6 +211,8 @@ KINDS: dict[str, type[Record]] = {
     "nodes": NodeRecord,
     "members": Member,
     "slices": SliceRecord,
+    "switches": SwitchRecord,
+    "ovn": OvnRecord,
     "holds": Hold,
     "tokens": Token,
     "audit": AuditEntry,

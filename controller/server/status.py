@@ -34,6 +34,7 @@ class NodeStatus(Record):
     uplink: str | None = None
     uplink_mtu: int | None = None
     identity: str | None = Field(None, description="The signatures that it joined with")
+    chassis: str | None = Field(None, description="Its name in OVN")
     certificate_expires: datetime | None = None
     tunnels: int = 0
     max_tunnels: int | None = Field(None, description="What its card holds, with room to rekey")
@@ -59,6 +60,22 @@ class Guarantee(Record):
     reason: str | None = None
 
 
+class LogicalPortStatus(Record):
+    chassis: str | None = Field(None, description="Absent while it is not bound")
+    node: str | None = None
+    mac: str | None = None
+    addresses: list[str] = []
+
+
+class SwitchStatus(Record):
+    switch: str = Field(description="The logical switch's name")
+    uuid: str | None = None
+    localnet: str = Field(description="The port that we keep on it")
+    nodes: list[str] = Field(description="The chassis of its ports, and of all that is routed to it")
+    routed_to: list[str] = Field([], description="Slices")
+    ports: dict[str, LogicalPortStatus] = Field({}, description="Those that are bound to a node are endpoints too")
+
+
 class SliceStatus(Record):
     name: str
     state: State
@@ -68,6 +85,7 @@ class SliceStatus(Record):
     mtu: int
     vni: int
     guarantee: Guarantee | None = None
+    ovn: SwitchStatus | None = None
     endpoints: dict[str, EndpointStatus]
     drops: dict[str, int] = {}
 

@@ -1,9 +1,15 @@
 """Follows a frame from one endpoint to another, asking each node on the way."""
 
+from ipaddress import ip_interface
+
 from pqslice.common.errors import printable
 from pqslice.controller.protocol import Record, TraceReply, TraceRequest
 from pqslice.controller.server.nodes import Nodes
 from pqslice.controller.server.service import Service
+from pqslice.controller.server.view import View
+from pqslice.controller.topology.model import Endpoint
+
+_OVN = "pqs-ovn"  # stands for a logical port; no endpoint may have a port of that name
 
 
 class Step(Record):
@@ -20,20 +26,31 @@ class Trace(Record):
     steps: list[Step] = []
 
 
+def find_end(view: View, name: str, key: str) -> Endpoint | None:
+    """A declared endpoint, or a logical port that is bound to a node."""
+    switch = view.state.switches.get(view.state.slices[name].id)
+    if key in view.topology.slices[name].endpoints or not switch or key not in switch.ports:
+        return view.topology.slices[name].endpoints.get(key)
+    port = switch.ports[key]
+    ip = tuple(map(ip_interface, port.addresses)) or None
+    return Endpoint.model_construct(node=port.node, port=_OVN, mac=port.mac, ip=ip) if port.node else None
+
+
 async def trace(
     service: Service, nodes: Nodes, source: tuple[str, str], destination: tuple[str, str], detail: bool
 ) -> Trace:
-    """Each end is a slice and one of its endpoints."""
-    if source[0] != destination[0]:
-        return Trace(
-            delivered=False, reason=f"{source[0]} and {destination[0]} are different slices; nothing passes between"
-        )
-    name, entry = source[0], service.view.topology.slices[source[0]]
-    sender, receiver = entry.endpoints[source[1]], entry.endpoints[destination[1]]
+    """Each end is a slice and one of its endpoints. OVN's own pipeline, with its ACLs, is not followed."""
+    view, name = service.view, destination[0]  # a routed frame travels in the destination's slice
+    sender, receiver, entry = find_end(view, *source), find_end(view, *destination), view.topology.slices[name]
+    assert sender and receiver, "the caller has found them"
+    from_ovn, into_ovn = sender.port == _OVN, receiver.port == _OVN
+    switch = view.state.switches.get(view.state.slices[name].id)
+    if source[0] != name and not (from_ovn and switch and source[0] in switch.routed_to):
+        return Trace(delivered=False, reason=f"{source[0]} and {name} are different slices; nothing passes between")
     request = TraceRequest(id=0, slice=service.state.slices[name].id, source=sender, destination=receiver)
     steps: list[Step] = []
 
-    async def ask(node: str, summary: str, **entrance: str) -> TraceReply:
+    async def ask(node: str, summary: str, **entrance: object) -> TraceReply:
         reply = await nodes.trace(node, request.model_copy(update=entrance))
         steps.append(Step(node=node, summary=summary, ovs_trace=reply.detail if detail else None))
         return reply
@@ -41,7 +58,21 @@ async def trace(
     def dropped(node: str, reason: str) -> Trace:
         return Trace(delivered=False, reason=f"on {node}, {printable(reason, 500)}", steps=steps)
 
-    reply = await ask(sender.node, f"enters {name} from {sender.port}", endpoint=source[1])
+    if from_ovn:
+        way = (
+            f"is routed by OVN from {source[1]} in {source[0]}"
+            if source[0] != name
+            else f"is switched by OVN from {source[1]}"
+        )
+        steps.append(Step(node=sender.node, summary=f"{way}, if its ACLs allow"))
+        if into_ovn and sender.node == receiver.node:
+            return Trace(
+                delivered=True,
+                steps=[*steps, Step(node=sender.node, summary=f"reaches {destination[1]} without leaving the node")],
+            )
+        reply = await ask(sender.node, f"enters {name} from the switch's localnet port", from_ovn=True)
+    else:
+        reply = await ask(sender.node, f"enters {name} from {sender.port}", endpoint=source[1])
     if sender.node != receiver.node:
         pair = sorted([sender.node, receiver.node])
         tunnel = next((each for each in service.status.tunnels if (each.slice, each.nodes) == (name, pair)), None)
@@ -60,10 +91,9 @@ async def trace(
             Step(node=sender.node, summary=summary, spi=tunnel.spis[here] if tunnel.spis else None, epoch=tunnel.epoch)
         )
         reply = await ask(receiver.node, f"arrives from {sender.node}", peer=sender.node)
-    if destination[1] not in reply.endpoints:
+    way_out = f"OVN's switch to {destination[1]}" if into_ovn else receiver.port
+    if not (reply.into_ovn if into_ovn else destination[1] in reply.endpoints):
         state = next((each.endpoints.get(destination[1]) for each in service.status.slices if each.name == name), None)
-        return dropped(
-            receiver.node, reply.dropped or (state and state.reason) or f"no flow sends it to {receiver.port}"
-        )
-    steps.append(Step(node=receiver.node, summary=f"leaves by {receiver.port}"))
+        return dropped(receiver.node, reply.dropped or (state and state.reason) or f"no flow sends it to {way_out}")
+    steps.append(Step(node=receiver.node, summary=f"leaves by {way_out}"))
     return Trace(delivered=True, steps=steps)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from pqslice.common.derived import changed_keys
-from pqslice.controller.protocol import Facts, Intent, Peer, RemoteEnd, SliceIntent
+from pqslice.controller.protocol import Facts, Intent, Localnet, Peer, RemoteEnd, SliceIntent
 from pqslice.controller.server.state import SliceRecord, State
 from pqslice.controller.topology.admission import Fit, booking, fit
 from pqslice.controller.topology.claims import Claims
@@ -19,9 +19,19 @@ USUAL_MTU = 1500
 LEAST_MTU = 68
 
 
+class _OnChassis(Slice):
+    chassis: list[str]
+
+    @property
+    def members(self) -> list[str]:
+        return sorted({*super().members, *self.chassis})
+
+
 def placed(record: SliceRecord, defaults: Defaults) -> Slice:
-    """Resolved, and with the ports that `auto` took."""
+    """Resolved, and with the ports that `auto` took and the nodes that OVN needs."""
     entry = record.spec.resolved(defaults)
+    if entry.ovn:
+        entry = _OnChassis.model_construct(**dict(entry), chassis=record.chassis)
     taken = {name: entry.endpoints[name].model_copy(update={"port": port}) for name, port in record.ports.items()}
     return entry.model_copy(update={"endpoints": entry.endpoints | taken}) if taken else entry
 
@@ -132,6 +142,7 @@ class View:
             ports=self.topology.ports,
             servers=head.servers,
             roots=head.rotation.roots if head.rotation else [],
+            fence=self.state.overlay.fence if node in self.facts and self.facts[node].chassis else None,
             uplink_capacity=self.capacity(node),
             peers=peers,
         )
@@ -173,6 +184,7 @@ class View:
                 address=ends[node].address,
                 endpoints={key: endpoint for key, endpoint in entry.endpoints.items() if endpoint.node == node},
                 tunnels={peer: ends[peer] for peer in entry.peers(node, members) if peer in known and node in known},
+                localnet=Localnet.of(record.id, record.vni) if entry.ovn and node in record.chassis else None,
             )
             for node in members
         }

@@ -36,6 +36,8 @@ _ON_A_NODE = {
     "xfrm-policies": "ip -statistics xfrm policy",
     "queues": "tc -statistics qdisc",
     "shield": "nft list table netdev pqslice",
+    "shield-errors": "nft list table inet pqslice",
+    "ovn-fence": "nft list table inet pqslice-ovn",
     "devlink": "devlink port",
     "journal": "journalctl --no-pager --lines=5000 --unit=pqslice*",
 }

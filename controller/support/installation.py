@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import socket
 import sysconfig
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -22,6 +23,9 @@ from pqslice.dpu.port_rates import PortRates
 from pqslice.dpu.shaping import Shaper
 from pqslice.ovs import shield
 from pqslice.ovs.bridge import BRIDGE, Bridge
+from pqslice.ovs.nftables import Rules
+from pqslice.ovs.ovn import fence
+from pqslice.ovs.ovn.settings import ChassisSettings
 
 UNIT_DIRECTORY = Path("/etc/systemd/system")
 
@@ -91,13 +95,14 @@ async def _take_down_data_path(settings: Settings) -> AsyncIterator[str]:
         for name, attached in bridge.own_ports.items():
             if not attached.port.type and name in present:
                 await links.set(present[name], up=False)
+        await bridge.set_labels(ChassisSettings(bridge.labels).mapping_changes(None))
         await bridge.delete()
         yield f"the bridge {BRIDGE}; its tenants' ports are down"
         await backends.clear(memory.backend, await backends.site_of(memory.node, "", ports, settings))
         # A node that is on the engine now may have been on the kernel before, or may have no IPsec at all.
         with contextlib.suppress(*([] if memory.backend == "kernel" else [PqsliceError])):
             await guards.remove()
-        await shield.drop_at_ingress(())
+        await Rules(*shield.TABLES, *fence.TABLES).replace()
         yield "the keys and the block policies"
         for link in (await links.all()).values():
             await links.place_addresses(link, ())
@@ -109,3 +114,18 @@ async def _take_down_data_path(settings: Settings) -> AsyncIterator[str]:
                 await PortRates(uplink.name).apply({})
         yield "the tunnel addresses, routes and queues"
     disk.save(Memory())
+
+
+async def guard(settings: Settings) -> list[str]:
+    """Puts back what kept plaintext in when the controller last ran. Returns what is blocked."""
+    disk, blocked = Disk.of(settings), []
+    memory, intent = disk.load(Memory), disk.load(Intent)
+    if memory.backend == "kernel":
+        await guards.put(intent.ports.vxlan)
+        await Rules(shield.ERRORS).replace(shield.quote_nothing(intent.ports.vxlan))
+        blocked.append(f"plaintext on UDP port {intent.ports.vxlan}")
+    if intent.fence:
+        devices = [name for _, name in socket.if_nameindex() if name in memory.overlay_devices]
+        await Rules(*fence.TABLES).replace(fence.chains(intent.fence, [fence.GENEVE_PORT], devices))
+        blocked.append("slices in Geneve")
+    return blocked

@@ -31,6 +31,12 @@ def check(topology: Topology, unreadable: Iterable[str] = (), claims: Claims | N
     yield from _nodes(topology)
     yield from _links(topology, known)
     yield from policy.check_profile(topology)
+    if (
+        (ovn := topology.ovn)
+        and not ovn.tls
+        and any(each.startswith("ssl:") for each in ovn.northbound + ovn.southbound)
+    ):
+        yield Problem(("ovn",), "an ssl: address needs `tls`, with `certificate`, `key` and `ca`")
     yield from _settings(("defaults",), topology.defaults, topology)
     for tenant_name, tenant in topology.tenants.items():
         for node in tenant.ports.keys() - known:
@@ -111,7 +117,11 @@ def _settings(path: Path, settings: Defaults, topology: Topology) -> Iterator[Pr
 def _slice(path: Path, entry: Slice, topology: Topology, known: set[str]) -> Iterator[Problem]:
     if (entry.security, entry.bandwidth) != (topology.defaults.security, topology.defaults.bandwidth):
         yield from _settings(path, entry, topology)
-    if entry.connectivity == "mesh" and entry.hub:
+    if entry.ovn and not topology.ovn:
+        yield Problem((*path, "ovn"), "needs `ovn` at the top of the topology, with the addresses of OVN's databases")
+    if entry.ovn and entry.connectivity == "hub":
+        yield Problem((*path, "connectivity"), "a logical switch is a mesh; remove this, or use OVN's ACLs")
+    elif entry.connectivity == "mesh" and entry.hub:
         yield Problem((*path, "hub"), "needs `connectivity: hub`")
     elif entry.connectivity == "hub" and not entry.hub:
         yield Problem((*path, "hub"), "`connectivity: hub` needs `hub: NODE`")

@@ -10,6 +10,7 @@ from pqslice.controller.topology.values import (
     Differentiator,
     Duration,
     FileName,
+    FilePath,
     Flag,
     FreeText,
     Interfaces,
@@ -19,8 +20,10 @@ from pqslice.controller.topology.values import (
     PortName,
     PortNumber,
     Rate,
+    Remotes,
     Size,
     Sources,
+    SwitchName,
     choice,
     choices,
     number,
@@ -142,8 +145,19 @@ class Defaults(Section):
     security: Security = Field(default_factory=Security)
 
 
+class SliceOvn(Section):
+    switch: SwitchName
+
+
 class Slice(Defaults):
+    ovn: SliceOvn | None = None
     endpoints: dict[Name, Endpoint]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_switch_needs_no_endpoints(cls, data: Any) -> Any:
+        is_bare = isinstance(data, dict) and data.get("ovn") is not None and data.get("endpoints") is None
+        return data | {"endpoints": {}} if is_bare else data
 
     def resolved(self, defaults: Defaults) -> Self:
         silent = {key: getattr(defaults, key) for key in defaults.model_fields_set - self.model_fields_set}
@@ -173,6 +187,20 @@ class Slice(Defaults):
         return ((node, peer) for node in members for peer in self.peers(node, members) if node < peer)
 
 
+class OvnTls(Section):
+    """Files on each server."""
+
+    certificate: FilePath
+    key: FilePath
+    ca: FilePath
+
+
+class Ovn(Section):
+    northbound: Remotes
+    southbound: Remotes
+    tls: OvnTls | None = None
+
+
 class Fabric(Section):
     """What all slices share. One file owns each of these keys."""
 
@@ -183,6 +211,7 @@ class Fabric(Section):
     tenants: dict[Name, Tenant] = {}
     switches: list[Name] = []
     links: list[Link] = []
+    ovn: Ovn | None = None
 
     @model_validator(mode="after")
     def _profile_sets_the_default_group(self) -> Self:
@@ -206,10 +235,13 @@ class Topology(Fabric):
 
 
 def in_reading_order(topology: Json) -> Json:
-    first = ["version", "name", "profile", "identities", "defaults", "ports"]
+    first = ["version", "name", "profile", "identities", "defaults", "ports", "ovn"]
     first += ["nodes", "switches", "links", "tenants", "slices"]
     return {key: topology[key] for key in first if key in topology}
 
 
 def json_schema() -> Json:
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Topology.model_json_schema()}
+    schema = Topology.model_json_schema()
+    del schema["$defs"]["Slice"]["required"]
+    schema["$defs"]["Slice"]["anyOf"] = [{"required": [key]} for key in ("endpoints", "ovn")]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -19,8 +19,7 @@ from pqslice.controller.topology.values import suggestion
 MOST_PROBLEMS = 200
 # Keys that are set aside for features that this version lacks, by the section that they belong to.
 _NOT_YET = {
-    "Topology": {"ovn"},
-    "Slice": {"ovn", "clients", "gateways"},
+    "Slice": {"clients", "gateways"},
 }
 _SHAPES = {
     "dict_type": "expected a mapping of names to entries",

@@ -181,6 +181,30 @@ def _source(text: str) -> str | IPv4Network | IPv6Network:
     return _mac(text) if _MAC.fullmatch(text.lower()) else _network(text)
 
 
+def _remotes(value: object) -> tuple[str, ...]:
+    """A list, or OVN's own form with commas."""
+    items = value if isinstance(value, list | tuple) else [value]
+    remotes = [part.strip() for item in items for part in _text_of(item).split(",")]
+    for remote in remotes:
+        found = re.fullmatch(
+            r"unix:/[^\0]{1,100}|(?:tcp|ssl):(?:\[[0-9a-fA-F:.]+\]|\w[\w-]{0,62}(?:\.[\w-]{1,63})*):(\d{1,5})",
+            remote,
+            re.ASCII,
+        )
+        if not found or not 0 < int(found[1] or 1) < 65536:
+            raise ValueError(f"`{printable(remote)}` is not tcp:HOST:PORT, ssl:HOST:PORT or unix:/PATH")
+    if not 0 < len(remotes) <= LONGEST_LIST:
+        raise ValueError(f"needs 1 to {LONGEST_LIST} addresses")
+    return tuple(dict.fromkeys(remotes))
+
+
+_ONE_OR_A_LIST = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}, "minItems": 1}]}
+
+Remotes = Annotated[
+    tuple[str, ...], _custom(_remotes, ",".join, _ONE_OR_A_LIST | {"examples": ["tcp:192.0.2.10:6641"]})
+]
+FilePath = Annotated[str, matching(r"/[^\x00-\x1f]{1,1000}", "an absolute path")]
+SwitchName = Annotated[str, matching(r"[^\x00-\x1f]{1,255}", "a logical switch's name or UUID")]
 Name = Annotated[str, matching(NAME, "a name: up to 63 letters, digits, `_`, `.` and `-`, led by a letter or digit")]
 PortName = Annotated[str, matching(PORT, "an interface name: up to 15 letters, digits, `_`, `.` and `-`")]
 FileName = Annotated[str, matching(NAME, "a plain file name; the file goes in each node's /var/lib/pqslice/node/psk")]

@@ -10,6 +10,7 @@ from pqslice.lab.bench import rig
 from pqslice.lab.bench.rig import NODES, RECEIVER_IP, SENDER_IP, Progress, Transfer
 from pqslice.lab.system import System
 from pqslice.lab.wiring import SERVER
+from pqslice.ovs import shield
 
 CLEAR_UPLINK, CLEAR_PORT = "clear0", "clear1"
 # Whether the underlay's veths carry packets of the MTU, as a cable does, or pass offloaded ones whole.
@@ -52,6 +53,6 @@ def _add_clear_path(system: System, mtu: int, backend: str) -> None:
             node, "ovs-vsctl", *bridge.split(), *(word for port in ports for word in ("--", "add-port", "clear", port))
         )
         if backend == "engine":
-            hook = f"type filter hook ingress devices = {{ {', '.join(ports)} }} priority -500; policy drop;"
-            system.run(node, "nft", "-f", "-", stdin=f"table netdev clear {{ chain ports {{ {hook} }}; }}\n")
+            chains = ["add table netdev clear", *shield.drop_at_ingress(ports, "netdev clear")]
+            system.run(node, "nft", "-f", "-", stdin="\n".join(chains) + "\n")
         switches.widen_buffers(system.pid(node, "ovs") or 0)

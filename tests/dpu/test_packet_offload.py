@@ -42,6 +42,10 @@ PEER = {
 EVENTS = [("toggle", 1), ("toggle", 2), ("rekey", 1), ("rekey", 2), ("flap", 0), ("restart", 0)]
 
 
+def unchanged():
+    return AsyncMock(were_changed=AsyncMock(return_value=False))
+
+
 class Switch:
     """OVS with tc offload. The card's copy of a flow goes only when the datapath is purged."""
 
@@ -53,7 +57,7 @@ class Switch:
             AsyncMock(return_value=Mock(damaged=0)),
             AsyncMock(),
         )
-        self.flows = ()
+        self.flows, self.shield = (), unchanged()
         self.bridge = SimpleNamespace(ports={}, setting=lambda _: str(card.hw_offload), set_setting=self.set_setting)
 
     async def set_setting(self, *_):
@@ -96,8 +100,21 @@ class World:
         links = AsyncMock(all=AsyncMock(return_value={"p0": UPLINK}))
         disk = SimpleNamespace(save=lambda memory: setattr(self, "memory", memory))
         tunnels, guarantees = Tunnels("a", backend, Mock()), AsyncMock(queued=False)
+        chassis = AsyncMock(devices=[], settings=SimpleNamespace(name=None), fence=unchanged())
         self.path = DataPath(
-            "a", NODE, disk, self.memory, links, Switch(self.card), backend, tunnels, Mock(), guarantees, Mock(), Mock()
+            "a",
+            NODE,
+            disk,
+            self.memory,
+            links,
+            Switch(self.card),
+            backend,
+            tunnels,
+            Mock(),
+            guarantees,
+            Mock(),
+            Mock(),
+            chassis,
         )
         self.channel = SimpleNamespace(binding=Secret(b"binding"), send=lambda *batch: self.inbox.extend(batch))
         await tunnels.handle_channel("b", self.channel)

@@ -134,7 +134,7 @@ class Chaos:
                 for name in self.slices:  # a status may still be from before the fault
                     eventually(streams[name].is_flowing, lambda: f"{self.story}: {fabric.status()['warnings']}")
             wire = Wire(underlay.frames, [each["address"] for each in status["nodes"]])
-            assert not wire.leaks and wire.spis, self.story
+            assert not wire.leaks and wire.spis, (self.story, wire.leaks[:3])
             for name, stream in streams.items():
                 strays = [
                     each

@@ -31,7 +31,8 @@ def run(script, exchange, timeout):
         *("qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", "qemu64", "-smp", "2", "-m", "4096"),
         *("-nic", "none", "-display", "none", "-monitor", "none", "-no-reboot", "-serial", f"file:{exchange}/console"),
         *("-kernel", FILES / "vmlinuz", "-initrd", FILES / "initramfs.cpio"),
-        *("-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0"),
+        # Without `norandmaps`, QEMU translates Python anew for each process.
+        *("-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0 norandmaps"),
     ]
     for tag, share in shares.items():
         command += ["-virtfs", f"local,mount_tag={tag},security_model=none,multidevs=remap,path={share}"]

@@ -165,4 +165,6 @@ def test_the_keying_benchmark_measures_both_and_a_rekey_of_all_loses_nothing():
 
 def test_the_scale_benchmark_compares_its_sizes():
     result = scale.measure([2, 20], "engine", 1, 0.5, lambda _: None)
-    assert result["growth"]["tunnels"] == 10 and all(row["add_one_ms"] > 0 < row["memory_mb"] for row in result["results"])
+    assert result["growth"]["tunnels"] == 10 and all(
+        row["add_one_ms"] > 0 < row["memory_mb"] for row in result["results"]
+    )

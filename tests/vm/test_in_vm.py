@@ -18,9 +18,9 @@ TESTS = [name for file in FILES for name in re.findall(r"(?m)^def (test_\w+)", f
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, pytestconfig):
     exchange = tmp_path_factory.mktemp("vm")
-    options = "-v --tb=short --color=no -p no:cacheprovider --durations=0 -p pytest_timeout --timeout=0"
-    options += f" --confcutdir={GUEST} --junitxml=/run/exchange/results.xml"
     soak = pytestconfig.getoption("soak")
+    options = f"-v --tb=short --color=no -p no:cacheprovider --durations=0 -p pytest_timeout --timeout={400 + 2 * soak}"
+    options += f" --confcutdir={GUEST} --junitxml=/run/exchange/results.xml"
     settings = f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 SOAK={soak} SEED={pytestconfig.getoption('seed')}"
     console = vm.run(
         f"{settings} {sys.executable} -m pytest {options} {' '.join(map(str, FILES))}", exchange, 900 + 2 * soak

@@ -64,7 +64,8 @@ async def trace_frame(call: Reader, source: EndpointName, destination: EndpointN
 
     def end(text: str) -> tuple[str, str]:
         name, endpoint = text.split("/")
-        if endpoint not in slices.find(call, call.service.state, name).spec.endpoints:
+        slices.find(call, call.service.state, name)
+        if not tracing.find_end(call.service.view, name, endpoint):
             raise NotFound(f"{name} has no endpoint `{printable(endpoint)}`")
         return name, endpoint
 

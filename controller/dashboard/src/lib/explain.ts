@@ -23,7 +23,7 @@ export function verdict(status: Status): { state: State; headline: string } {
 }
 
 export const membersOf = (slice: SliceStatus) =>
-  [...new Set(Object.values(slice.endpoints).map((each) => each.node))].sort(byName);
+  [...new Set([...Object.values(slice.endpoints).map((each) => each.node), ...(slice.ovn?.nodes ?? [])])].sort(byName);
 
 /** Where a node encrypts, and why there. */
 export function encryption(node: NodeStatus | undefined): { where: string; why: string } {

@@ -10,6 +10,7 @@ import { Causes, Drops } from "../ui/findings";
 import { StateAndReason, WithNote } from "../ui/lists";
 import { type Level, MOST_LINES, RateChart } from "../ui/RateChart";
 import { Table } from "../ui/Table";
+import { LogicalSwitch } from "./LogicalSwitch";
 import { SliceActions } from "./SliceActions";
 import { Tunnels } from "./Tunnels";
 
@@ -66,7 +67,8 @@ function Details({ status, now }: { status: Status; now: SliceStatus }) {
         <Settings slice={slice} now={now} />
       </div>
       <Tunnels tunnels={tunnels} nodes={status.nodes} />
-      <Endpoints slice={slice} now={now} />
+      {now.ovn && <LogicalSwitch now={now} ovn={now.ovn} />}
+      {(!now.ovn || Object.keys(slice.endpoints).length > 0) && <Endpoints slice={slice} now={now} />}
       <Drops counts={[now.drops, ...tunnels.map((each) => each.drops)]} />
     </Page>
   );
@@ -119,7 +121,9 @@ function Settings({ slice, now }: { slice: Slice; now: SliceStatus }) {
 }
 
 function Endpoints({ slice, now }: { slice: Slice; now: SliceStatus }) {
-  const rows = Object.entries(now.endpoints).map(([name, found]) => ({ name, found, declared: slice.endpoints[name] }));
+  const rows = Object.entries(now.endpoints)
+    .map(([name, found]) => ({ name, found, declared: slice.endpoints[name] }))
+    .filter((row) => row.declared || !now.ovn);
   return (
     <Card title="Endpoints">
       {rows.length ? (

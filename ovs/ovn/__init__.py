@@ -1,0 +1,1 @@
+"""OVN: its databases, what they say of the logical network, and a chassis's settings and fence."""

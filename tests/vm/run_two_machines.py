@@ -1,0 +1,12 @@
+"""`make test-systemd`."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from support import vm
+
+with tempfile.TemporaryDirectory() as exchange:
+    console = vm.run("bash tests/vm/two_machines.sh", Path(exchange), 1800)
+sys.stdout.write(console)
+sys.exit("all is well" not in console)

@@ -1,0 +1,84 @@
+#!/usr/bin/env bash
+# Follows docs/production.md on two systemd containers inside the VM, reboots one, and uninstalls.
+set -euo pipefail
+[[ -e /run/exchange/script ]] || { echo "this changes the machine; \`make test-systemd\` runs it in a VM" >&2; exit 2; }
+root=$PWD
+modprobe -a tun veth openvswitch vport-vxlan esp4 nf_tables
+mount -t cgroup2 none /sys/fs/cgroup
+mkdir /run/machines && mount -t tmpfs tmpfs /run/machines
+declare -A first_process
+
+on() { nsenter --all --root --target "${first_process[$1]}" env -i PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin bash -ec "cd /root; $2"; }
+eventually() { for _ in {1..60}; do "$@" && return; sleep 3; done; return 1; }
+step() { echo "== $* (${SECONDS}s)"; }
+trap '(($? == 0)) || for m in one two; do on $m "journalctl --no-pager -n 60 -u pqslice\*; systemctl --failed"; done' EXIT
+
+make_machine() {
+    local home=/run/machines/$1
+    mkdir -p "$home"/{upper,work,root} "/sys/fs/cgroup/$1"
+    mount -t overlay -o "lowerdir=/,upperdir=$home/upper,workdir=$home/work" overlay "$home/root"
+    # Nothing of the host's own is to start.
+    rm -rf "$home/root"/{etc/systemd/system/*,etc/openvswitch/*.db,var/lib/openvswitch/*,usr/sbin/policy-rc.d}
+    rm -rf "$home/root"/lib/systemd/system/{timers,multi-user,sysinit}.target.wants
+    ln -s "$root/.venv/bin/pqslice" "$home/root/usr/local/bin/"
+    printf '[Manager]\nDefaultTimeoutStartSec=300\n' >"$home/root/etc/systemd/system.conf"
+}
+
+boot() {
+    (
+        echo $BASHPID >"/sys/fs/cgroup/$1/cgroup.procs"
+        exec nsenter "--net=/run/netns/$1" unshare --pid --fork --mount --uts --ipc --cgroup bash -ec '
+            cd "$0" && mount -t proc proc proc && mount -t sysfs sysfs sys && mount --rbind /dev dev
+            mount -t cgroup2 none sys/fs/cgroup && mount -t tmpfs tmpfs run
+            mount --bind /usr/lib/modules usr/lib/modules
+            mount --move . / && exec chroot . env container=test /lib/systemd/systemd --unit=multi-user.target' "/run/machines/$1/root"
+    ) >/dev/null &
+    sleep 5
+    first_process[$1]=$(tr -d ' ' <"/proc/$!/task/$!/children")
+    eventually on "$1" 'systemctl is-active -q multi-user.target' 2>/dev/null
+}
+
+network() {
+    ip netns add one 2>/dev/null || true
+    ip netns add two
+    ip -n one link add eth0 type veth peer name eth0 netns two
+    for each in one:1 two:2; do
+        printf 'link set lo up\naddress add 192.0.2.%s/24 dev eth0\nlink set eth0 up\n' "${each#*:}" | ip -n "${each%:*}" -batch -
+    done
+}
+
+# The page's own commands: its nth block of shell.
+block() { awk -v wanted="$1" '/^```/ {inside = !inside; count += inside; next} inside && count == wanted' docs/production.md; }
+
+step "two machines"
+network
+for each in one two; do make_machine $each && boot $each && on $each 'systemctl enable --now openvswitch-switch'; done
+step "the server and the first node"
+on one "$(block 2)"
+step "the second node"
+on one 'cat two.token' | on two 'cat >two.token'
+on two "$(block 3)"
+on one "$(block 4)"
+on one 'pqslice status --json' | grep -c '"backend": "kernel"' | grep -qx 2
+
+step "a boot without the server"
+on one 'systemctl stop pqslice-server'
+kill -KILL "${first_process[two]}" && sleep 5
+ip -n one link delete eth0 && ip netns delete two && network
+find /sys/fs/cgroup/two -mindepth 1 -depth -type d -delete && rmdir /sys/fs/cgroup/two && mkdir /sys/fs/cgroup/two
+boot two
+eventually on one 'ping -c 1 -W 1 10.1.0.2 >/dev/null'
+on two 'when() { systemctl show --value -p "$1Monotonic" "$2"; }
+    (($(when ExecMainExitTimestamp pqslice-guard) <= $(when InactiveExitTimestamp ovs-vswitchd)))'
+
+step "the engine under its unit"
+on one "systemctl start pqslice-server; sed -i 's/192.0.2.2}/192.0.2.2, backend: engine}/' fabric.yaml"
+eventually on one 'pqslice apply fabric.yaml --wait'
+eventually on one 'pqslice node show two --json | grep -q \"engine\" && ping -c 1 -W 1 10.1.0.2 >/dev/null'
+
+step uninstall
+for each in two one; do
+    on $each 'pqslice uninstall --purge --yes; systemctl is-active -q ovs-vswitchd'
+    [[ -z $(on $each 'ovs-vsctl list-br; ip xfrm state; ip xfrm policy; ls /var/lib/pqslice; find /etc/systemd -name "pqslice*"') ]]
+done
+step "all is well"
