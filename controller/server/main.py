@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import logging
+import os
 import socket
 import ssl
 from collections.abc import Iterator
@@ -56,6 +57,8 @@ async def serve(settings: Settings) -> None:
         log.info("API on %s, nodes on port %d", join_address(*api.getsockname()[:2]), port)
         local = socket.socket(socket.AF_UNIX)
         local.bind(str(local_socket))
+        local.listen()
+        _tell_systemd_that_we_are_ready()
         http = first_to_end(_Http(config).serve([api]), _Http(_http_config(app)).serve([local]))
         await first_to_end(
             listen(None, port, nodes.answer, "nodes"),
@@ -73,6 +76,12 @@ async def serve(settings: Settings) -> None:
             keep_trying("store", follow_store),
             serve_callers(api),
         )
+
+
+def _tell_systemd_that_we_are_ready() -> None:
+    if address := os.environ.pop("NOTIFY_SOCKET", ""):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager, contextlib.suppress(OSError):
+            manager.sendto(b"READY=1", address.replace("@", "\0", 1) if address.startswith("@") else address)
 
 
 def _http_config(app: FastAPI, certificate: Path | None = None, key: Path | None = None) -> uvicorn.Config:

@@ -50,6 +50,7 @@ Wants=network-online.target
 StartLimitIntervalSec=0
 
 [Service]
+Type=notify
 ExecStart={pqslice} serve
 {places}
 {writable}

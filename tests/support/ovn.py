@@ -38,8 +38,9 @@ class Operator:
     def vm(self, name, node):
         switch, number = name[:-1], self.numbers[name[:-1]]
         dhcp = self(f"--bare --columns=_uuid find DHCP_Options cidr=10.{number}.0.0/24")
+        addresses = f"02:00:00:00:0{number}:0{name[-1]} {self.address(name)}"
         self(
-            f"lsp-add {switch} {name} -- lsp-set-addresses {name} '02:00:00:00:0{number}:0{name[-1]} {self.address(name)}'"
+            f"lsp-add {switch} {name} -- lsp-set-addresses {name} '{addresses}'"
             f" -- lsp-set-dhcpv4-options {name} {dhcp} -- lsp-set-options {name} requested-chassis={node}"
         )
 

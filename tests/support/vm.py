@@ -4,17 +4,24 @@ import compileall
 import functools
 import os
 import shlex
+import shutil
 import subprocess
+import sys
 import sysconfig
+import threading
+from concurrent.futures import Future
+from xml.etree import ElementTree
 
 from support import ROOT
 
 FILES = ROOT / "build/vm"
+GUEST_TESTS = sorted((ROOT / "tests/vm/guest").glob("test_*.py"))
+_preparing = threading.Lock()
 
 
-@functools.cache
 def prepared():
-    subprocess.run([ROOT / "tests/vm/prepare.sh", FILES], check=True)
+    with _preparing:
+        subprocess.run([ROOT / "tests/vm/prepare.sh", FILES], check=True)
     return FILES
 
 
@@ -28,6 +35,7 @@ def run(script, exchange, timeout):
     )
     shares = {"host": "/,readonly=on", "modules": f"{prepared()}/modules,readonly=on", "exchange": exchange}
     command = [
+        *("setpriv", "--pdeathsig=KILL"),
         *("qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", "qemu64", "-smp", "2", "-m", "4096"),
         *("-nic", "none", "-display", "none", "-monitor", "none", "-no-reboot", "-serial", f"file:{exchange}/console"),
         *("-kernel", FILES / "vmlinuz", "-initrd", FILES / "initramfs.cpio"),
@@ -38,3 +46,25 @@ def run(script, exchange, timeout):
         command += ["-virtfs", f"local,mount_tag={tag},security_model=none,multidevs=remap,path={share}"]
     subprocess.run(command, check=True, timeout=timeout, stdin=subprocess.DEVNULL)
     return (exchange / "console").read_text(errors="replace")
+
+
+@functools.cache
+def guest_tests(config):
+    """Starts them. The future gives their JUnit cases, and the console."""
+    exchange, soak, done = ROOT / "build/vm-exchange", config.getoption("soak"), Future()
+    options = f"-v --tb=short --color=no --durations=0 -p no:cacheprovider -p pytest_timeout --timeout={500 + 2 * soak}"
+    options += f" --confcutdir={GUEST_TESTS[0].parent} --junitxml=/run/exchange/results.xml"
+    settings = f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 SOAK={soak} SEED={config.getoption('seed')}"
+    script = f"{settings} {sys.executable} -m pytest {options} {' '.join(map(str, GUEST_TESTS))}"
+
+    def work():
+        try:
+            shutil.rmtree(exchange, ignore_errors=True)
+            exchange.mkdir(parents=True)
+            console, results = run(script, exchange, 1200 + 2 * soak), exchange / "results.xml"
+            done.set_result((list(ElementTree.parse(results).iter("testcase")) if results.exists() else [], console))
+        except Exception as error:
+            done.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return done

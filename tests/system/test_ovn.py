@@ -159,6 +159,7 @@ def test_a_gateway_port_leaks_nothing_and_its_fix_is_the_one_named(fabric, nbctl
         fabric.until_warned()
         assert tunnels(fabric) >= {"red ab"}
         nbctl.until_pings("red1", "10.4.0.254")
+    nbctl("--wait=sb --all destroy Static_MAC_Binding")  # ovn-northd 23.03 sticks if its router goes first
     nbctl("lr-del router -- ls-del outside -- lsp-del to-router-red")
 
 

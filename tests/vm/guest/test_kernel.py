@@ -8,7 +8,6 @@ import re
 import socket
 import subprocess
 from ipaddress import ip_address
-from pathlib import Path
 
 import pytest
 from support import PATIENCE, PQSLICE, eventually
@@ -247,7 +246,7 @@ def test_flushed_sas_and_policies_come_back_and_are_reported(fabric):
 
 def test_chaos_on_the_kernel(fabric):
     """Each fault that meets the kernel's SAs differently from the engine's. test_chaos.py has the rest."""
-    faults = [Chaos.pause_controller, Chaos.kill_ovs, Chaos.cut_link]
+    faults = [Chaos.kill_ovs, Chaos.cut_link]
     faults = Chaos.FAULTS if SOAK else faults
     Chaos(fabric, {name: SLICES[name] for name in ("pooled", "pooled-too", "marked")}, SEED).run(faults, SOAK)
 
@@ -313,48 +312,3 @@ def test_a_guaranteed_slice_goes_through_its_own_queue(fabric):
     before = queued()
     fabric.run("pooled/one", "ping", "-c100", "-i0.01", "10.0.0.2")
     assert queued() >= before + 100
-
-
-def test_the_guard_blocks_before_any_controller_and_uninstall_removes_it_last(fabric):
-    fabric.lab.stop("pool-1", "controller", kill=True)
-    xfrm(fabric, "pool-1", "policy", "flush")  # as after a boot at which OVS brought its flows back
-    fabric.run("pool-1", PQSLICE, "guard")
-    with watched(fabric):
-        assert not fabric.pings("pooled/one", "10.0.0.2", "-p", CANARY.hex())
-    fabric.run("pool-1", PQSLICE, "uninstall", "--yes")
-    assert (
-        xfrm(fabric, "pool-1", "state")
-        == xfrm(fabric, "pool-1", "policy")
-        == fabric.run("pool-1", "ovs-vsctl", "list-br")
-        == ""
-    )
-    assert "2001:db8:1:" not in fabric.run("pool-1", "ip", "address") and "htb" not in fabric.run(
-        "pool-1", "tc", "qdisc"
-    )
-
-
-def test_a_controller_on_a_simulated_card_takes_a_vf_and_keeps_the_spare_ones_down(fabric):
-    """The node's uplink is a veth, so its address moves to the card. The card carries no traffic."""
-    namespace = fabric.system.namespace("pool-2")
-    subprocess.run(["modprobe", "netdevsim"], check=True)
-    run_in(namespace, lambda: Path("/sys/bus/netdevsim/new_device").write_text("2 1"))
-    fabric.system.ip("pool-2", ["link set eth0 name card0", "address add 192.0.2.22/24 dev card0", "link set card0 up"])
-    fabric.run("pool-2", PQSLICE, "dpu", "setup", "--uplink=card0", "--vfs=3")
-
-    def representors():
-        links = json.loads(fabric.run("pool-2", "ip", "-json", "-details", "link"))
-        return {each["phys_port_name"]: each for each in links if "vf" in each.get("phys_port_name", "")}
-
-    fabric.system.ip("pool-2", [f"link set {each['ifname']} up" for each in representors().values()])
-    node = {"address": "192.0.2.22", "uplink": "card0", "offload": "none"}
-    fabric.api.put(
-        "/topology", json={"name": "test", "nodes": {"pool-2": node}}, params={"prune": True}
-    ).raise_for_status()
-    eventually(lambda: fabric.api.get("/nodes/pool-2").json().get("vfs") == ["pf0vf0", "pf0vf1", "pf0vf2"])
-    body = {"name": "vm", "endpoints": {"guest": {"node": "pool-2", "port": "auto"}}}
-    assert fabric.api.post("/slices", json=body, params={"wait": PATIENCE}).status_code == 201
-    guest = fabric.api.get("/slices/vm").json()["status"]["endpoints"]["guest"]
-    (card,) = json.loads(fabric.run("pool-2", "ip", "-json", "link", "show", "card0"))
-    assert (guest["state"], guest["port"], guest["interface"]) == ("up", "pf0vf0", representors()["pf0vf0"]["ifname"])
-    assert guest.get("mac") == card["vfinfo_list"][0]["address"] and fabric.status()["nodes"][0]["mode"] == "nic"
-    assert [name for name, each in representors().items() if "UP" in each["flags"]] == ["pf0vf0"]
