@@ -21,7 +21,6 @@ LIBOQS_ALGORITHMS = (
     "SIG_ml_dsa_87",
     "SIG_falcon_512",
     "SIG_falcon_1024",
-    "SIG_sphincs_sha2_128f_simple",
     "SIG_sphincs_sha2_256f_simple",
 )
 LIBOQS_OPTIONS = (
@@ -30,6 +29,8 @@ LIBOQS_OPTIONS = (
     "-DOQS_BUILD_ONLY_LIB=ON",
     "-DOQS_DIST_BUILD=ON",  # picks AVX2 or NEON at run time, so a wheel runs on any CPU
     "-DOQS_USE_OPENSSL=OFF",
+    # TLS signs with OpenSSL's ML-DSA. This one only cross-checks it, and its AVX2 code is slow to compile.
+    *(f"-DOQS_ENABLE_SIG_ml_dsa_{size}_avx2=OFF" for size in (44, 65, 87)),
     f"-DOQS_MINIMAL_BUILD={';'.join(LIBOQS_ALGORITHMS)}",
 )
 DASHBOARD = Path("controller/dashboard")

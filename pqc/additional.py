@@ -20,7 +20,6 @@ OFFERED: tuple[Additional, ...] = tuple(each for each in get_args(Additional) if
 LIBOQS_NAMES = {
     "Falcon-512": "Falcon-512",
     "Falcon-1024": "Falcon-1024",
-    "SPHINCS+-SHA2-128f": "SPHINCS+-SHA2-128f-simple",
     "SPHINCS+-SHA2-256f": "SPHINCS+-SHA2-256f-simple",
 }
 CURVES = {"ECDSA-P256": (ec.SECP256R1(), hashes.SHA256()), "ECDSA-P384": (ec.SECP384R1(), hashes.SHA384())}

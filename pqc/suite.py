@@ -5,9 +5,7 @@ from typing import Literal, NamedTuple, cast
 Kem = Literal["ML-KEM-1024", "ML-KEM-768", "ML-KEM-512"]
 Ecdh = Literal["X25519", "P-384"]
 Signature = Literal["ML-DSA-87", "ML-DSA-65", "ML-DSA-44"]
-Additional = Literal[
-    "none", "Falcon-512", "Falcon-1024", "SPHINCS+-SHA2-128f", "SPHINCS+-SHA2-256f", "ECDSA-P256", "ECDSA-P384"
-]
+Additional = Literal["none", "Falcon-512", "Falcon-1024", "SPHINCS+-SHA2-256f", "ECDSA-P256", "ECDSA-P384"]
 
 
 class Algorithms(NamedTuple):

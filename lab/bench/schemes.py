@@ -121,14 +121,13 @@ SIGNATURES = {
     "ML-DSA-87": _entry(5, True, _ml_dsa, mldsa.MLDSA87PrivateKey.generate),
     "Falcon-512": _entry(1, True, _liboqs_signature, "Falcon-512"),
     "Falcon-1024": _entry(5, True, _liboqs_signature, "Falcon-1024"),
-    "SPHINCS+-SHA2-128f": _entry(1, True, _liboqs_signature, "SPHINCS+-SHA2-128f"),
     "SPHINCS+-SHA2-256f": _entry(5, True, _liboqs_signature, "SPHINCS+-SHA2-256f"),
     "ECDSA-P256": _entry(1, False, _ecdsa, "ECDSA-P256"),
     "ECDSA-P384": _entry(3, False, _ecdsa, "ECDSA-P384"),
     "RSA-3072": _entry(1, False, _rsa_pss),
 }
 HYBRID_SIGNATURES = [
-    *(("ML-DSA-44", each) for each in ("Falcon-512", "SPHINCS+-SHA2-128f", "ECDSA-P256", "RSA-3072")),
+    *(("ML-DSA-44", each) for each in ("Falcon-512", "ECDSA-P256", "RSA-3072")),
     ("ML-DSA-65", "ECDSA-P384"),
     *(("ML-DSA-87", each) for each in ("Falcon-1024", "SPHINCS+-SHA2-256f", "ECDSA-P384")),
 ]
