@@ -52,7 +52,12 @@ class BuildLiboqs(build_ext):
         if missing := [tool for tool in ("cargo", "cmake") if not shutil.which(tool)]:
             raise PlatformError(f"building pqslice needs {' and '.join(missing)}; `make setup` installs them")
         tree = Path("build/liboqs").resolve()
-        subprocess.check_call(["cmake", "-Wno-dev", "-S", liboqs_source(), "-B", tree, *LIBOQS_OPTIONS])
+        configure, done = ["cmake", "-Wno-dev", f"-S{liboqs_source()}", f"-B{tree}", *LIBOQS_OPTIONS], tree / "command"
+        # Configured a second time, a minimal build silently loses its AVX2 code.
+        if not done.exists() or done.read_text() != str(configure):
+            shutil.rmtree(tree, ignore_errors=True)
+            subprocess.check_call(configure)
+            done.write_text(str(configure))
         subprocess.check_call(["cmake", "--build", tree, "--target=oqs", f"--parallel={os.cpu_count()}"])
         ext.include_dirs = [str(tree / "include")]
         ext.extra_link_args = ["-Wl,--whole-archive", str(tree / "lib/liboqs.a"), "-Wl,--no-whole-archive"]
