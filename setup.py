@@ -21,7 +21,6 @@ LIBOQS_ALGORITHMS = (
     "SIG_ml_dsa_87",
     "SIG_falcon_512",
     "SIG_falcon_1024",
-    "SIG_sphincs_sha2_128f_simple",
     "SIG_sphincs_sha2_256f_simple",
 )
 LIBOQS_OPTIONS = (
@@ -30,6 +29,8 @@ LIBOQS_OPTIONS = (
     "-DOQS_BUILD_ONLY_LIB=ON",
     "-DOQS_DIST_BUILD=ON",  # picks AVX2 or NEON at run time, so a wheel runs on any CPU
     "-DOQS_USE_OPENSSL=OFF",
+    # TLS signs with OpenSSL's ML-DSA. This one only cross-checks it, and its AVX2 code is slow to compile.
+    *(f"-DOQS_ENABLE_SIG_ml_dsa_{size}_avx2=OFF" for size in (44, 65, 87)),
     f"-DOQS_MINIMAL_BUILD={';'.join(LIBOQS_ALGORITHMS)}",
 )
 DASHBOARD = Path("controller/dashboard")
@@ -51,7 +52,12 @@ class BuildLiboqs(build_ext):
         if missing := [tool for tool in ("cargo", "cmake") if not shutil.which(tool)]:
             raise PlatformError(f"building pqslice needs {' and '.join(missing)}; `make setup` installs them")
         tree = Path("build/liboqs").resolve()
-        subprocess.check_call(["cmake", "-Wno-dev", "-S", liboqs_source(), "-B", tree, *LIBOQS_OPTIONS])
+        configure, done = ["cmake", "-Wno-dev", f"-S{liboqs_source()}", f"-B{tree}", *LIBOQS_OPTIONS], tree / "command"
+        # Configured a second time, a minimal build silently loses its AVX2 code.
+        if not done.exists() or done.read_text() != str(configure):
+            shutil.rmtree(tree, ignore_errors=True)
+            subprocess.check_call(configure)
+            done.write_text(str(configure))
         subprocess.check_call(["cmake", "--build", tree, "--target=oqs", f"--parallel={os.cpu_count()}"])
         ext.include_dirs = [str(tree / "include")]
         ext.extra_link_args = ["-Wl,--whole-archive", str(tree / "lib/liboqs.a"), "-Wl,--no-whole-archive"]
