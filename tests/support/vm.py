@@ -36,7 +36,7 @@ def run(script, exchange, timeout):
     shares = {"host": "/,readonly=on", "modules": f"{prepared()}/modules,readonly=on", "exchange": exchange}
     command = [
         *("setpriv", "--pdeathsig=KILL"),
-        *("qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", "qemu64", "-smp", "2", "-m", "4096"),
+        *("qemu-system-x86_64", "-accel", "tcg", "-cpu", "qemu64", "-smp", "1", "-m", "4096"),
         *("-nic", "none", "-display", "none", "-monitor", "none", "-no-reboot", "-serial", f"file:{exchange}/console"),
         *("-kernel", FILES / "vmlinuz", "-initrd", FILES / "initramfs.cpio"),
         # Without `norandmaps`, QEMU translates Python anew for each process.
@@ -54,7 +54,7 @@ def guest_tests(config):
     exchange, soak, done = ROOT / "build/vm-exchange", config.getoption("soak"), Future()
     options = f"-v --tb=short --color=no --durations=0 -p no:cacheprovider -p pytest_timeout --timeout={500 + 2 * soak}"
     options += f" --confcutdir={GUEST_TESTS[0].parent} --junitxml=/run/exchange/results.xml"
-    settings = f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 SOAK={soak} SEED={config.getoption('seed')}"
+    settings = f"PYTHONPATH=tests PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 SOAK={soak} SEED={config.getoption('seed')}"
     script = f"{settings} {sys.executable} -m pytest {options} {' '.join(map(str, GUEST_TESTS))}"
 
     def work():

@@ -99,7 +99,10 @@ BOMB = "a: &0 [x]\n" + "".join(f"k{n}: &{n + 1} [{', '.join([f'*{n}'] * 9)}]\n" 
         (HEAD + "name: y\n", "f.yaml:5: name: duplicate key, first on line 1"),
         (HEAD + "---\nname: y\n", "a second document"),
         (HEAD + "slizes: {}\n", "f.yaml:5: slizes: unknown key; did you mean `slices`?"),
-        (HEAD + "ovn: {}\n", "does not have this feature"),
+        (one_slice("clients: {}"), "does not have this feature"),
+        (one_slice("ovn: {switch: red}"), "needs `ovn` at the top"),
+        (HEAD + "ovn: {northbound: db, southbound: db}\n", "is not tcp:HOST:PORT"),
+        (HEAD + "ovn: {northbound: ssl:db:1, southbound: tcp:db:2}\n", "needs `tls`"),
         (HEAD + "profile: cnsa\n", "did you mean `cnsa2`"),
         (HEAD + "profile: cnsa2\nidentities: {signatures: mldsa65}\n", "allows only ML-DSA-87"),
         (HEAD + "profile: cnsa2\ndefaults: {security: {ecdh: X25519}}\n", "needs P-384"),
@@ -127,7 +130,7 @@ BOMB = "a: &0 [x]\n" + "".join(f"k{n}: &{n + 1} [{', '.join([f'*{n}'] * 9)}]\n" 
             "4,000 tunnels",
         ),
     ],
-    ids=range(30),
+    ids=range(33),
 )
 def test_refusals_name_the_place_and_the_cause(text, expected):
     assert expected in refusal(text)

@@ -1,6 +1,8 @@
 import subprocess
 from pathlib import Path
 
+from support import forking
+
 
 def pytest_configure():
     assert Path("/run/exchange/script").exists(), (
@@ -8,6 +10,7 @@ def pytest_configure():
     )
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     subprocess.run(["modprobe", "tun"], check=True)  # there is no udev to offer it
+    forking.install()
 
 
 def pytest_runtest_logreport(report):

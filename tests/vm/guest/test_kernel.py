@@ -53,7 +53,6 @@ def topology(version):
 @pytest.fixture(scope="module")
 def fabric():
     with Fabric.up(topology(4), "auto") as made:
-        made.system.stop("@server", "follower", kill=True)  # the tests follow by themselves, and it is slow here
         yield made
 
 

@@ -15,7 +15,6 @@ from pqslice.common.namespaces import run_in
 @pytest.fixture(scope="module")
 def fabric():
     with Fabric.up(ovn.topology("ab"), "kernel") as made:
-        made.system.stop("@server", "follower", kill=True)
         yield made
 
 
