@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +50,13 @@ async def ports() -> list[DevlinkPort]:
     ]
 
 
-async def ports_by_netdev() -> Mapping[str, DevlinkPort]:
-    """Empty where there is no devlink."""
+async def ports_by_netdev(uplink: str) -> Mapping[str, DevlinkPort]:
+    """Empty where there is no devlink. A driver that does not give devlink a VF's MAC has it on the uplink."""
     try:
-        return {port.netdev: port for port in await ports()}
+        found, (link,) = await ports(), json.loads(await run_tool("ip", "-json", "link", "show", "dev", uplink))
     except PqsliceError:
         return {}
+    device = next((port.device for port in found if port.netdev == uplink), None)
+    macs = {vf["vf"]: vf.get("address", "").replace(NO_MAC, "") for vf in link.get("vfinfo_list", ())}
+    own = [port for port in found if port.device == device and not (port.mac or port.external)]
+    return {port.netdev: port for port in [*found, *(replace(port, mac=macs.get(port.vf, "")) for port in own)]}

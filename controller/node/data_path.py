@@ -119,7 +119,7 @@ class DataPath:
 
     async def reconcile(self, intent: Intent) -> None:
         plan, last = self._plan_for(intent), self.applied
-        machine, facts = await self._survey()
+        machine, facts = await self._survey(intent)
         placement = last.placement if intent is last.intent and machine == last.machine else place(intent, machine)
         if self.checks.is_due:
             with self.checks.reading():
@@ -182,7 +182,7 @@ class DataPath:
         )
         return any(each not in tunnels or tunnels[each].tunnel.tag != place.tag for each, place in had)
 
-    async def _survey(self) -> tuple[Machine, Facts]:
+    async def _survey(self, intent: Intent) -> tuple[Machine, Facts]:
         links = await self.links.all()
         uplink = find_uplink(links, self.node.address, self.node.uplink)
         mode = detect_mode(links, uplink) if self.node.mode == "auto" else self.node.mode
@@ -199,10 +199,10 @@ class DataPath:
             chassis=self.chassis.settings.name,
         )
         last = self.applied.machine
-        if last and last.representors == representors:
+        if last and last.representors == representors and intent is self.applied.intent:  # a new MAC sends no event
             functions = last.functions
         else:
-            functions = await devlink.ports_by_netdev() if uplink.switch_id else {}
+            functions = await devlink.ports_by_netdev(uplink.name) if uplink.switch_id else {}
         return Machine(links, uplink, representors, self.switch.bridge.ports, functions), facts
 
     async def _be_a_chassis(self, intent: Intent, machine: Machine) -> None:

@@ -36,7 +36,8 @@ class Reporter:
                 drops=drops.get(part.vni, {}) | ({} if metered is None else {"over_max": metered}),
             )
 
-        context = path.trouble, channels, path.tunnels.read_at, applied.port_problems, path.chassis.trouble
+        functions = applied.machine and applied.machine.functions
+        context = path.trouble, channels, path.tunnels.read_at, applied.port_problems, path.chassis.trouble, functions
         self._slices.update(applied.intent.slices, of_slice, context, news)
         warnings = [Trouble(code=code, message=message) for code, message in path.capability.warnings]
         return {
