@@ -50,13 +50,22 @@ async def ports() -> list[DevlinkPort]:
     ]
 
 
-async def ports_by_netdev(uplink: str) -> Mapping[str, DevlinkPort]:
-    """Empty where there is no devlink. A driver that does not give devlink a VF's MAC has it on the uplink."""
+async def ports_by_netdev() -> Mapping[str, DevlinkPort]:
+    """Empty where there is no devlink."""
     try:
-        found, (link,) = await ports(), json.loads(await run_tool("ip", "-json", "link", "show", "dev", uplink))
+        return {port.netdev: port for port in await ports()}
     except PqsliceError:
         return {}
-    device = next((port.device for port in found if port.netdev == uplink), None)
+
+
+async def ports_with_macs(uplink: str) -> Mapping[str, DevlinkPort]:
+    """A driver that does not give devlink a VF's MAC has it on the uplink."""
+    found = await ports_by_netdev()
+    if uplink not in found:
+        return found
+    (link,) = json.loads(await run_tool("ip", "-json", "link", "show", "dev", uplink))
     macs = {vf["vf"]: vf.get("address", "").replace(NO_MAC, "") for vf in link.get("vfinfo_list", ())}
-    own = [port for port in found if port.device == device and not (port.mac or port.external)]
-    return {port.netdev: port for port in [*found, *(replace(port, mac=macs.get(port.vf, "")) for port in own)]}
+    silent = [
+        port for port in found.values() if port.device == found[uplink].device and not (port.mac or port.external)
+    ]
+    return {**found, **{port.netdev: replace(port, mac=macs.get(port.vf, "")) for port in silent}}

@@ -202,7 +202,7 @@ class DataPath:
         if last and last.representors == representors and intent is self.applied.intent:  # a new MAC sends no event
             functions = last.functions
         else:
-            functions = await devlink.ports_by_netdev(uplink.name) if uplink.switch_id else {}
+            functions = await devlink.ports_with_macs(uplink.name) if uplink.switch_id else {}
         return Machine(links, uplink, representors, self.switch.bridge.ports, functions), facts
 
     async def _be_a_chassis(self, intent: Intent, machine: Machine) -> None:
