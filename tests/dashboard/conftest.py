@@ -1,12 +1,10 @@
 import pytest
 
-pytest.register_assert_rewrite("browsing")
-
 
 @pytest.fixture(scope="module")
 def browser():
     """Not for the session: Playwright keeps an event loop running, and other tests start their own."""
-    from browsing import chromium
+    from support.browsing import chromium
 
     with chromium() as launched:
         yield launched
@@ -14,7 +12,7 @@ def browser():
 
 @pytest.fixture
 def visitor(browser, fabric):
-    from browsing import Visitor
+    from support.browsing import Visitor
 
     with Visitor(browser, fabric) as made:
         yield made

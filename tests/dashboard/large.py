@@ -8,8 +8,8 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))
 
-from browsing import Visitor, chromium
 from playwright.sync_api import expect
+from support.browsing import Visitor, chromium
 from support.fabric import Fabric
 
 NODES = [f"dpu-{number}" for number in range(1, 51)]

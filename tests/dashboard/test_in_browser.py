@@ -5,9 +5,9 @@ import subprocess
 
 import httpx
 import pytest
-from browsing import NARROW, Visitor
 from playwright.sync_api import expect
 from support import PATIENCE, eventually
+from support.browsing import NARROW, Visitor
 from support.fabric import Fabric, pair, two_nodes
 from support.traffic import Tap, frame
 

@@ -6,7 +6,9 @@ import signal
 import subprocess
 
 import pytest
+from playwright.sync_api import expect
 from support import eventually, holdings, ovn
+from support.browsing import Visitor, chromium
 from support.fabric import Fabric
 from support.traffic import CANARY, Tap
 
@@ -90,6 +92,16 @@ def test_a_router_joins_two_slices_and_acls_hold(fabric, nbctl):
     traced = fabric.cli("trace", "red/red1", "blue/blue2", "--json").json
     assert [step["spi"] for step in traced["steps"] if "spi" in step] == fabric.tunnel("blue")["spis"][:1]
     assert "OVN's switch to blue2" in traced["steps"][-1]["summary"]
+
+
+def test_the_dashboard_shows_a_switch_and_its_ports_and_offers_no_editing(fabric, nbctl):
+    with chromium() as browser, Visitor(browser, fabric) as visitor:
+        expect(visitor.open("/slices/blue").get_by_text("managed by OVN, so it is read-only")).to_be_visible()
+        expect(visitor.card("Logical switch blue")).to_contain_text("A router joins it to red")
+        expect(visitor.cells("Logical ports", "Node")).to_have_text(["a", "b"])
+        expect(visitor.cells("Logical ports", "IP")).to_have_text([nbctl.address("blue1"), nbctl.address("blue2")])
+        expect(visitor.button("Delete")).to_have_count(0)
+        visitor.check_accessibility()
 
 
 def test_tunnels_follow_a_port_to_a_third_chassis(fabric, nbctl):

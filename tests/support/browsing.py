@@ -5,6 +5,7 @@ import re
 import shutil
 
 from playwright.sync_api import expect, sync_playwright
+
 from support import PATIENCE, ROOT
 
 AXE = ROOT / "controller/dashboard/node_modules/axe-core/axe.min.js"
