@@ -86,7 +86,7 @@ class DataPath:
         self._planner, self._layouts = wanted.Planner(self.name), Layouts()
         self._plan: _Plan | None = None
         self.audits = Rhythm(shortest=1, per_second=70, size=lambda: len(self.tunnels.active))
-        self.checks = Rhythm(shortest=5, per_second=1, size=lambda: 0)  # of nftables
+        self.rule_checks = Rhythm(shortest=5)
         self.inspections = Rhythm(shortest=2, per_second=300, size=lambda: len(self.switch.flows))
 
     async def run(self, current: Callable[[], Intent | None], done: Callable[[], None]) -> None:
@@ -95,9 +95,8 @@ class DataPath:
             await self.reconcile(intent)
             done()
             await asyncio.sleep(min(LONGEST_PAUSE, self.busy_for))  # so that one pass serves many new keys
-            await self.nudge.wait(
-                max(0, min(self.audits.due, self.inspections.due, self.checks.due) - time.monotonic())
-            )
+            due = min(self.audits.due, self.inspections.due, self.rule_checks.due)
+            await self.nudge.wait(max(0, due - time.monotonic()))
 
     @property
     def busy_for(self) -> float:
@@ -121,12 +120,8 @@ class DataPath:
         plan, last = self._plan_for(intent), self.applied
         machine, facts = await self._survey(intent)
         placement = last.placement if intent is last.intent and machine == last.machine else place(intent, machine)
-        if self.checks.is_due:
-            with self.checks.reading():
-                self.repairs.note(
-                    "nftables rules",
-                    sum([await each.were_changed() for each in (self.switch.shield, self.chassis.fence)]),
-                )
+        if self.rule_checks.is_due:
+            await self._check_rules()
         port_problems = await self.switch.attach(placement, plan.carriers)
         is_unsafe = not self.trouble and self._in_hardware and self.capability.offload != "packet"
         if is_unsafe or self.audits.is_due:
@@ -211,6 +206,11 @@ class DataPath:
         if self.chassis.devices != self.memory.overlay_devices:
             self.memory = self.memory.model_copy(update={"overlay_devices": self.chassis.devices})
             self.disk.save(self.memory)
+
+    async def _check_rules(self) -> None:
+        with self.rule_checks.reading():
+            changed = [await each.were_changed() for each in (self.switch.shield, self.chassis.fence)]
+            self.repairs.note("nftables rules", sum(changed))
 
     async def _audit(self) -> None:
         with self.audits.reading():

@@ -1,4 +1,4 @@
-"""When a node reads its flows and SAs back, and what it has had to repair. Pure, but for the clock."""
+"""When a node reads its flows, SAs and rules back, and what it has had to repair. Pure, but for the clock."""
 
 import contextlib
 import logging
@@ -19,7 +19,7 @@ REPAIR_NOTICE = 600.0
 class Rhythm:
     """The more there is to read, the less often it is read."""
 
-    def __init__(self, shortest: float, per_second: float, size: Callable[[], int]) -> None:
+    def __init__(self, shortest: float, per_second: float = 1, size: Callable[[], int] = lambda: 0) -> None:
         self._shortest, self._per_second, self._size = shortest, per_second, size
         self._last, self._wanted_by = -math.inf, math.inf
         self._costs = deque([0.0], maxlen=2)  # the lower counts, since other work may have run in between
