@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import resource
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -39,9 +40,15 @@ class Rhythm:
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         """A `hurry` in the meantime stands."""
-        started, self._last, self._wanted_by = time.process_time(), time.monotonic(), math.inf
+        started, self._last, self._wanted_by = _processor_seconds(), time.monotonic(), math.inf
         yield
-        self._costs.append(time.process_time() - started)
+        self._costs.append(_processor_seconds() - started)
+
+
+def _processor_seconds() -> float:
+    """With those of the tools that do the reading."""
+    tools = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + tools.ru_utime + tools.ru_stime
 
 
 class Repairs:

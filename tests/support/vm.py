@@ -35,7 +35,8 @@ def run(script, exchange, timeout):
     )
     shares = {"host": "/,readonly=on", "modules": f"{prepared()}/modules,readonly=on", "exchange": exchange}
     command = [
-        *("setpriv", "--pdeathsig=KILL"),
+        # One processor with a core to itself. Two mostly wait for each other when other tests run beside them.
+        *("nice", "-n-10", "setpriv", "--pdeathsig=KILL"),
         *("qemu-system-x86_64", "-accel", "tcg", "-cpu", "qemu64", "-smp", "1", "-m", "4096"),
         *("-nic", "none", "-display", "none", "-monitor", "none", "-no-reboot", "-serial", f"file:{exchange}/console"),
         *("-kernel", FILES / "vmlinuz", "-initrd", FILES / "initramfs.cpio"),

@@ -100,7 +100,6 @@ def path_without_node(links):
 
 
 @pytest.mark.slow
-@pytest.mark.quiet
 @pytest.mark.parametrize(("form", "example"), [("wheel", "two-dpus"), ("git URL", "leaf-spine")])
 def test_an_installed_package_brings_up_an_example(lab, form, example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
