@@ -1,8 +1,14 @@
 """The systemd units, by systemd's own checker."""
 
+import asyncio
 import subprocess
+import sys
 
+import pytest
 from support import pqslice
+
+from pqslice.common.errors import PqsliceError
+from pqslice.controller.support import installation
 
 
 def units(role, **environment):
@@ -28,3 +34,9 @@ def test_a_path_that_would_change_a_units_meaning_is_refused():
         assert (
             "cannot hold the path" in pqslice("install", "node", "--dry-run", status=2, PQSLICE_STATE_DIR=path).stderr
         )
+
+
+def test_an_installation_that_the_units_could_not_see_is_refused(monkeypatch):
+    monkeypatch.setattr(sys, "prefix", "/var/tmp/clone/.venv")
+    with pytest.raises(PqsliceError, match="hidden from the units; install pqslice elsewhere"):
+        asyncio.run(installation.install("server", settings=None))

@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import socket
+import sys
 import sysconfig
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -28,6 +29,7 @@ from pqslice.ovs.ovn import fence
 from pqslice.ovs.ovn.settings import ChassisSettings
 
 UNIT_DIRECTORY = Path("/etc/systemd/system")
+TEMPORARY = ("/tmp", "/var/tmp")
 
 
 def unit_files(role: Role, settings: Settings) -> dict[str, str]:
@@ -39,6 +41,10 @@ def unit_files(role: Role, settings: Settings) -> dict[str, str]:
 
 async def install(role: Role, settings: Settings) -> list[str]:
     """Returns the units that were written. One that is running is not restarted."""
+    if any(Path(sys.prefix).resolve().is_relative_to(each) for each in TEMPORARY):
+        raise PqsliceError(
+            f"{sys.prefix} is temporary, and hidden from the units; install pqslice elsewhere, such as /opt"
+        )
     if not Path("/run/systemd/system").is_dir():
         raise PqsliceError("systemd is not running here; --dry-run prints the units, to adapt to what is")
     if role == "node":
