@@ -5,7 +5,7 @@ import contextlib
 import logging
 import random
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from typing import Any, NoReturn
 
 from pqslice.common.errors import Fatal, PqsliceError, cause
@@ -41,16 +41,23 @@ async def keep_trying(
         await asyncio.sleep(delay * random.uniform(0.5, 1))
 
 
-async def first_to_end(*jobs: Coroutine[Any, Any, object]) -> None:
-    """Runs the jobs until one ends, cancels the rest, and raises that one's own exception."""
+@contextlib.asynccontextmanager
+async def _started(jobs: Sequence[Coroutine[Any, Any, object]]) -> AsyncIterator[list[asyncio.Task[object]]]:
+    """None outlives the block."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
+        yield tasks
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def first_to_end(*jobs: Coroutine[Any, Any, object]) -> None:
+    """Runs the jobs until one ends, cancels the rest, and raises that one's own exception."""
+    async with _started(jobs) as tasks:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
 
 
 async def side_by_side(jobs: Sequence[Coroutine[Any, Any, object]]) -> None:
@@ -58,13 +65,8 @@ async def side_by_side(jobs: Sequence[Coroutine[Any, Any, object]]) -> None:
     if len(jobs) == 1:
         await jobs[0]
         return
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
+    async with _started(jobs) as tasks:
         await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Nudge:

@@ -58,13 +58,18 @@ async def ports_by_netdev() -> Mapping[str, DevlinkPort]:
         return {}
 
 
+async def vf_macs(uplink: str) -> Mapping[int | None, str]:
+    """By VF number, as the uplink lists them."""
+    (link,) = json.loads(await run_tool("ip", "-json", "link", "show", "dev", uplink))
+    return {vf["vf"]: vf.get("address", "").replace(NO_MAC, "") for vf in link.get("vfinfo_list", ())}
+
+
 async def ports_with_macs(uplink: str) -> Mapping[str, DevlinkPort]:
     """A driver that does not give devlink a VF's MAC has it on the uplink."""
     found = await ports_by_netdev()
     if uplink not in found:
         return found
-    (link,) = json.loads(await run_tool("ip", "-json", "link", "show", "dev", uplink))
-    macs = {vf["vf"]: vf.get("address", "").replace(NO_MAC, "") for vf in link.get("vfinfo_list", ())}
+    macs = await vf_macs(uplink)
     silent = [
         port for port in found.values() if port.device == found[uplink].device and not (port.mac or port.external)
     ]

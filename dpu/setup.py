@@ -1,7 +1,6 @@
 """Looks at a card, and carries out the steps that make it ready."""
 
 import contextlib
-import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from pqslice.common.errors import BadInput, PqsliceError, cause, printable
 from pqslice.common.tasks import run_tool
 from pqslice.dpu import devlink
-from pqslice.dpu.devlink import NO_MAC, DevlinkPort
+from pqslice.dpu.devlink import DevlinkPort
 from pqslice.dpu.setup_plan import BOOT_SETTINGS, VFIO, Card, Side, Step, Vf, Wishes, plan
 
 NET = Path("/sys/class/net")
@@ -109,8 +108,7 @@ def _vfs_of_host(ports: list[DevlinkPort]) -> tuple[Vf, ...]:
 
 
 async def _own_vfs(uplink: str, sysfs: Path) -> tuple[Vf, ...]:
-    listed = json.loads(await run_tool("ip", "-json", "link", "show", "dev", uplink))[0].get("vfinfo_list", [])
-    macs = {each["vf"]: each.get("address", "").replace(NO_MAC, "") for each in listed}
+    macs = await devlink.vf_macs(uplink)
     holders, vfs = vfio_holders(), []
     for index in range(int(_text(sysfs / "sriov_numvfs"))):
         function = sysfs / f"virtfn{index}"
