@@ -12,6 +12,8 @@ from pqslice.common.codec import Decoder, Envelope, ProtocolError
 from pqslice.common.derived import changed_keys
 from pqslice.common.errors import BadInput
 from pqslice.common.secret import Secret
+from pqslice.controller.gateways.reports import GatewayReport
+from pqslice.controller.topology.gateways import Gateway
 from pqslice.controller.topology.model import MOST_SLICES, Bandwidth, Endpoint, Node, Ports, Security
 from pqslice.controller.topology.values import Address, Name, Network, PortName
 from pqslice.dpu.backend import Encapsulation, Offload
@@ -72,6 +74,7 @@ class SliceIntent(Record):
     endpoints: dict[Name, Endpoint]
     tunnels: dict[Name, RemoteEnd]
     localnet: Localnet | None = None
+    gateways: dict[Name, Gateway] = {}  # each has an endpoint too, named like its port
 
 
 class Sliced(Envelope):
@@ -169,7 +172,13 @@ class SliceReport(Record):
     endpoints: dict[Name, EndpointReport] = Field(default_factory=dict)
     tunnels: dict[Name, TunnelReport] = Field(default_factory=dict)  # by peer
     localnet: EndpointReport | None = None
+    gateways: dict[Name, GatewayReport] = Field(default_factory=dict)
     drops: Counts = Field(default_factory=dict)
+
+    def has_met(self, demand: int) -> bool:
+        """Whether all of its keys are newer than that demand for a rekey."""
+        gateways = all(each.demand_met >= demand for each in self.gateways.values())
+        return gateways and all(end.demand_met >= demand for end in self.tunnels.values())
 
 
 class Report(Sliced):

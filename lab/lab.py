@@ -17,7 +17,7 @@ from pqslice.controller.client import LABS, Client, Login, path_of
 from pqslice.controller.protocol import Record
 from pqslice.controller.topology.model import Json, Topology
 from pqslice.controller.topology.values import suggestion
-from pqslice.lab import builder, ovn, servers, switches
+from pqslice.lab import builder, far_sides, ovn, servers, switches
 from pqslice.lab.servers import PQSLICE
 from pqslice.lab.system import System, end
 from pqslice.lab.wiring import HOSTS, OVN, SERVER, Vm, Wiring, wire
@@ -181,13 +181,13 @@ class Lab:
 
     def stop(self, target: str, process: str | None, kill: bool) -> None:
         place = self.place_of(target, nodes_only=True)
-        for each in reversed(_processes(place, process, self._has_ovn)):
+        for each in reversed(self._processes(place, process)):
             self.system.stop(place, each, kill)
         self._log_in()
 
     def start(self, target: str, process: str | None) -> None:
         place = self.place_of(target, nodes_only=True)
-        for each in _processes(place, process, self._has_ovn):
+        for each in self._processes(place, process):
             if place == OVN:
                 ovn.start(self.system, each)
             elif each != "server":
@@ -195,6 +195,20 @@ class Lab:
             elif not self.system.pid(place, "server"):
                 servers.start(self.system, place, self.notes.ports[place])
         self._log_in()
+
+    def _processes(self, place: str, chosen: str | None) -> tuple[str, ...]:
+        own: tuple[str, ...]
+        if place.startswith(SERVER):
+            own = ("server",)
+        elif place == OVN:
+            own = ovn.PROCESSES
+        else:
+            own = (
+                NODE_PROCESSES + ("ovn",) * self._has_ovn + ("gateways",) * self.system.log(place, "gateways").exists()
+            )
+        if chosen not in (None, *own):
+            raise BadInput(f"there is no process `{printable(chosen or '')}` there; it has {', '.join(own)}")
+        return (chosen,) if chosen else own
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
@@ -244,6 +258,7 @@ class Lab:
             new = topology.nodes.keys() - started
             list(pool.map(lambda name: self._add_node(client, name, notes.backend, _identity(topology, name)), new))
         ovn.plug(self.system, notes.vms, present)
+        far_sides.follow(self.system, client, topology)
         done = {"started": list(topology.nodes), "revision": status["revision"], "vms": vms}
         return self._save(notes.model_copy(update=done))
 
@@ -265,6 +280,8 @@ class Lab:
             switches.start(system, name)
         elif process == "ovn":
             ovn.start_controller(system, name)
+        elif process == "gateways":
+            far_sides.start_daemon(system, name)
         elif process == "engine":
             system.start(name, process, system.inside(name, requirements.engine_program()))
         else:
@@ -292,19 +309,6 @@ def _looks() -> Iterator[None]:
         started = time.monotonic()
         yield
         time.sleep(min(3, 3 * (time.monotonic() - started)))
-
-
-def _processes(place: str, chosen: str | None, has_ovn: bool) -> tuple[str, ...]:
-    own = (
-        ("server",)
-        if place.startswith(SERVER)
-        else ovn.PROCESSES
-        if place == OVN
-        else NODE_PROCESSES + ("ovn",) * has_ovn
-    )
-    if chosen not in (None, *own):
-        raise BadInput(f"there is no process `{printable(chosen or '')}` there; it has {', '.join(own)}")
-    return (chosen,) if chosen else own
 
 
 def _identity(topology: Topology, node: str) -> list[str]:

@@ -15,6 +15,7 @@ SERVER_ADDRESS, FURTHER_SERVERS = ip_address("169.254.128.1"), ip_address("169.2
 MANAGEMENT_PREFIX, MANAGEMENT_PORT = 17, "pqs-mgmt"
 _ROUTERS = {4: ip_address("169.254.0.0"), 6: ip_address("fe80::1:0")}
 OVN_ADDRESS, OVERLAY_PORT = ip_address("169.254.255.254"), "overlay0"
+OUTSIDE_PORT = "eth0"
 OPEN_NETWORK_MTU, VM_MTU = 9000, 1400
 # A faster link is left unshaped, since the machine could not fill it.
 FASTEST_SHAPED = 2 * 10**9
@@ -97,11 +98,15 @@ def interface_for(*names: str) -> str:
 def wire(topology: Topology, mtus: Mapping[str, int], numbers: Mapping[str, int], vms: Mapping[str, Vm]) -> Wiring:
     """`topology` is resolved, with real ports for `auto`. `numbers` gives each node one that it keeps."""
     uplinks = {name: node.uplink or "p0" for name, node in topology.nodes.items()}
-    underlay = _Routed(topology, uplinks) if topology.links else None
+    whole = _with_outsiders(topology)
+    ways_out = dict.fromkeys(whole.nodes, OUTSIDE_PORT) | uplinks
+    underlay = _Routed(whole, ways_out) if topology.links else None
     tenants: dict[str, Tenant] = {}
     parts = [
-        *_management(topology, uplinks, numbers),
-        *(underlay.parts() if underlay else _open_network(topology, uplinks)),
+        *_management(topology, numbers),
+        *(_address(name, ways_out[name], each) for name, node in whole.nodes.items() for each in _own_addresses(node)),
+        *(underlay.parts() if underlay else _open_network(whole, ways_out)),
+        *_far_sides(topology, tenants),
         *_endpoints(topology, mtus, uplinks, tenants),
         *(_chassis(topology, vms, tenants) if topology.ovn else ()),
     ]
@@ -123,14 +128,41 @@ def _own_addresses(node: Node) -> list[str]:
     return list(dict.fromkeys(str(each) for each in (node.address, node.control_address) if each))
 
 
-def _management(
-    topology: Topology, uplinks: Mapping[str, str], numbers: Mapping[str, int]
-) -> Iterator[Cable | Setting]:
-    for name, node in topology.nodes.items():
+def far_side(peer: object) -> str:
+    """The place of the third party that has this address."""
+    return f"far+{interface_for(str(peer))}"
+
+
+def _with_outsiders(topology: Topology) -> Topology:
+    """Machines that are not nodes are on the underlay as if they were, each next to the node that it talks to."""
+    gateways = (gateway for entry in topology.slices.values() for gateway in (entry.gateways or {}).values())
+    outsiders = {far_side(each.peer): (Node(address=each.peer), each.node) for each in gateways}
+    links = list(topology.links)
+    for place, (_, node) in outsiders.items() if links else ():
+        near = (end for link in topology.links if node in link.between for end in link.between)
+        beside = next((end for end in near if end in topology.switches), node)
+        links.append(Link.model_construct(between=[beside, place]))
+    nodes = topology.nodes | {place: machine for place, (machine, _) in outsiders.items()}
+    return topology.model_copy(update={"nodes": nodes, "links": links})
+
+
+def _far_sides(topology: Topology, tenants: dict[str, Tenant]) -> Iterator[Setting]:
+    """Each answers on the first address of its subnets."""
+    for slice_name, entry in topology.slices.items():
+        for name, gateway in (entry.gateways or {}).items():
+            place, addresses = (
+                far_side(gateway.peer),
+                [str(next(iter(each.hosts()))) for each in gateway.remote_subnets],
+            )
+            tenants[f"{slice_name}/{name}"] = Tenant(place=place, interface="lo", addresses=addresses, mtu=65536)
+            yield from (_address(place, "lo", address) for address in addresses)
+
+
+def _management(topology: Topology, numbers: Mapping[str, int]) -> Iterator[Cable | Setting]:
+    for name in topology.nodes:
         at_server = End(place=SERVER, interface=interface_for(name), bridge=True)
         yield Cable(ends=(at_server, End(place=name, interface=MANAGEMENT_PORT)), mtu=1500)
         yield _address(name, MANAGEMENT_PORT, f"{SERVER_ADDRESS + numbers[name]}/{MANAGEMENT_PREFIX}")
-        yield from (_address(name, uplinks[name], address) for address in _own_addresses(node))
 
 
 def _open_network(topology: Topology, uplinks: Mapping[str, str]) -> Iterator[Cable | Setting]:

@@ -90,7 +90,7 @@ def _name(deployment: str, name: str, unit: str = "authority") -> x509.Name:
     parts = {
         NameOID.ORGANIZATION_NAME: f"pqslice {deployment}",
         NameOID.ORGANIZATIONAL_UNIT_NAME: unit,
-        NameOID.COMMON_NAME: name,
+        NameOID.COMMON_NAME: name[:64],  # its limit; only the URI counts
     }
     return x509.Name([x509.NameAttribute(oid, value) for oid, value in parts.items()])
 

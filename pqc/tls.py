@@ -164,7 +164,11 @@ class Channel:
 class Endpoint:
     """Our side of any number of channels. Without an identity it can only call a server, to join."""
 
-    def __init__(self, roots: Sequence[x509.Certificate], identity: Identity | None = None) -> None:
+    def __init__(
+        self, roots: Sequence[x509.Certificate], identity: Identity | None = None, shows_root: bool = False
+    ) -> None:
+        """One that joins learns the root from a server's chain, or from that of a node that `shows_root`."""
+        self._shows_root = shows_root
         self.use(roots, identity)
 
     def use(self, roots: Sequence[x509.Certificate], identity: Identity | None) -> None:
@@ -176,8 +180,7 @@ class Endpoint:
         if identity:
             self._context.use_certificate(identity.chain[0])
             self._context.use_privatekey_file(identity.file)
-            # A node that joins learns the root from the server's chain.
-            for issuer in identity.chain[1 : None if identity.subject.role == "server" else -1]:
+            for issuer in identity.chain[1 : None if self._shows_root or identity.subject.role == "server" else -1]:
                 self._context.add_extra_chain_cert(issuer)
 
     async def connect(
@@ -255,15 +258,28 @@ class Endpoint:
 
 
 async def fetch_root(host: str, port: int, fingerprint: str) -> x509.Certificate:
-    """Asks a server for the root with this key. Nothing else from this unverified connection is used."""
+    """Asks a server for the root with this key."""
+    root = (await _fetch_chain(host, port))[-1]
+    if not hmac.compare_digest(certificates.fingerprint_of(root), fingerprint):
+        raise ChannelError("the server is not of the deployment that made this token")
+    return root
+
+
+async def fetch_root_of(host: str, port: int, fingerprint: str) -> x509.Certificate:
+    """Asks the holder of this key, who proves that in the handshake, which root it is under."""
+    chain = await _fetch_chain(host, port)
+    if not hmac.compare_digest(certificates.fingerprint_of(chain[0]), fingerprint):
+        raise ChannelError("it answers with another key than the one that we know it by")
+    return chain[-1]
+
+
+async def _fetch_chain(host: str, port: int) -> list[x509.Certificate]:
+    """Nothing else from this unverified connection is used."""
     async with asyncio.timeout(HANDSHAKE_TIMEOUT):
         channel = Channel(new_context(), *await asyncio.open_connection(host, port))
         with contextlib.closing(channel):
             await channel._handshake(as_client=True)
-            root = (channel._tls.get_peer_cert_chain(as_cryptography=True) or [])[-1]
-    if not hmac.compare_digest(certificates.fingerprint_of(root), fingerprint):
-        raise ChannelError("the server is not of the deployment that made this token")
-    return root
+            return channel._tls.get_peer_cert_chain(as_cryptography=True) or []
 
 
 def new_context() -> SSL.Context:

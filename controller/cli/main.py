@@ -13,6 +13,7 @@ from pqslice.controller.cli import (
     backups,
     bench,
     daemons,
+    gateways,
     lab,
     machine,
     nodes,
@@ -31,7 +32,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for part in (topology, observing, slices, nodes, access, daemons, service, servers, backups, machine, lab, bench):
+_DAILY = (topology, observing, slices, gateways, nodes, access)
+for part in (*_DAILY, daemons, service, servers, backups, machine, lab, bench):
     app.add_typer(part.app)
 
 

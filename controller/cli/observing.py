@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from pqslice.common.errors import BadInput, Unavailable, printable
-from pqslice.controller.cli import views
+from pqslice.controller.cli import gateways, views
 from pqslice.controller.cli.output import examples, invocation, note, say, server, show, table
 
 app = typer.Typer()
@@ -41,6 +41,9 @@ def status() -> None:
         views.tunnels(tunnels[:MOST_TUNNELS_SHOWN])
         if len(tunnels) > MOST_TUNNELS_SHOWN:
             say(f"and {len(tunnels) - MOST_TUNNELS_SHOWN} more; `pqslice tunnel list` shows all")
+        if outward := [each for entry in document["slices"] for each in entry.get("gateways", {}).values()]:
+            say()
+            gateways.as_table(outward)
         views.warnings(document["warnings"])
 
     show(document, for_people)

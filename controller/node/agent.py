@@ -153,7 +153,7 @@ class Agent:
         async with contextlib.AsyncExitStack() as stack:
             path = await self._open(stack, node, memory)
             stack.callback(setattr, self, "_path", None)
-            self._path, self._reporter = path, Reporter(path)
+            self._path, self._reporter = path, Reporter(path, self._settings.run_dir)
             self._trouble = Trouble(code="starting", message="the controller is starting")
             await first_to_end(
                 path.run(current, self._servers.report_soon),

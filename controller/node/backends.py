@@ -34,7 +34,7 @@ async def site_of(node: Node, uplink: str, ports: Ports, settings: Settings) -> 
         address=node.address,
         uplink=uplink,
         pool=node.tunnel_pool,
-        offload=node.offload,
+        offload="none" if node.offload == "steer" else node.offload,
         underlay_filtered=node.underlay_filtered,
         card_drops_plaintext=await card_drops_plaintext(settings.node_dir, uplink),
         esp_port=ports.esp,

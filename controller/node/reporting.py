@@ -2,20 +2,25 @@
 
 import time
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 from pqslice.common.derived import Derived
+from pqslice.controller.gateways import reports
 from pqslice.controller.node.data_path import DataPath
 from pqslice.controller.node.wanted import LOCALNET, TunnelId, WantedTunnel
 from pqslice.controller.protocol import EndpointReport, SliceIntent, SliceReport, Trouble, TunnelReport
+from pqslice.controller.topology.gateways import port_of
 from pqslice.controller.topology.units import format_duration
 
 
 class Reporter:
     """A slice's report is made again when there is news of it, and whenever the backend's counters are read."""
 
-    def __init__(self, path: DataPath) -> None:
+    def __init__(self, path: DataPath, run_dir: Path) -> None:
+        self._run_dir = run_dir
         self._path, self._slices = path, Derived[str, SliceIntent, SliceReport]()
+        self._gateways: object = {}
         self._drops: tuple[object, dict[int, dict[str, int]]] = None, {}
 
     def findings(self) -> dict[str, Any]:
@@ -23,6 +28,10 @@ class Reporter:
         path = self._path
         applied, channels, state = path.applied, path.channels.problems, path.tunnels.state
         drops, news, path.news = self._drops_by_vni(), path.news, set()
+        gateways = reports.read(self._run_dir)
+        if gateways != self._gateways:
+            self._gateways = gateways
+            news.update(key for key, part in applied.intent.slices.items() if part.gateways)
 
         def of_slice(slice_id: str, part: SliceIntent) -> SliceReport:
             metered = path.meter_drops.get(applied.memory.slices.given[slice_id])
@@ -33,6 +42,7 @@ class Reporter:
                     each.peer: _tunnel(path, each, applied.tunnels[each], channels.get(each.peer, "")) for each in ids
                 },
                 localnet=_localnet(path, slice_id) if part.localnet else None,
+                gateways={name: found for name in part.gateways if (found := gateways.get(port_of(slice_id, name)))},
                 drops=drops.get(part.vni, {}) | ({} if metered is None else {"over_max": metered}),
             )
 

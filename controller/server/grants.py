@@ -14,6 +14,11 @@ def confine(state: State, name: str, spec: Slice, tenant: str | None) -> Slice:
         problems.append(Problem((*path, "tenant"), f"must be your own, {tenant}"))
     if spec.ovn != (state.slices[name].spec.ovn if name in state.slices else None):
         problems.append(Problem((*path, "ovn"), "only an operator may choose a logical switch"))
+    for key in ("clients", "gateways"):
+        if getattr(spec, key) != (getattr(state.slices[name].spec, key) if name in state.slices else None):
+            problems.append(
+                Problem((*path, key), "only an operator may open a slice to the outside; leave it as it is")
+            )
     for key, endpoint in spec.endpoints.items():
         if endpoint == old.get(key):
             continue

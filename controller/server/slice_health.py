@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from pqslice.controller.protocol import Report, SliceReport, State, TunnelReport
-from pqslice.controller.server import ovn_health
+from pqslice.controller.protocol import EndpointReport, Report, SliceReport, State, TunnelReport
+from pqslice.controller.server import gateway_health, ovn_health
 from pqslice.controller.server.alerts import Verdict, alert, clean
+from pqslice.controller.server.gateway_status import GatewayStatus
 from pqslice.controller.server.status import Alert, EndpointStatus, Guarantee, NodeStatus, SliceStatus, TunnelStatus
 from pqslice.controller.server.view import View
+from pqslice.controller.topology.gateways import Gateway, port_of
 from pqslice.controller.topology.units import format_duration, format_rate
 
 OVERDUE_FACTOR, OVERDUE_SECONDS = 1.5, 10
@@ -119,6 +121,8 @@ class Judge:
             )
         parts: list[tuple[str, str]] = [(t.state, f"{' to '.join(t.nodes)}: {t.reason}") for t in tunnels]
         parts += [(e.state, f"endpoint {key}: {e.reason}") for key, e in endpoints.items() if e.state != "waiting"]
+        gateways = {key: self._gateway(name, key, each) for key, each in (entry.gateways or {}).items()}
+        parts += [(each.state, f"gateway {key}: {each.reason}") for key, each in gateways.items()]
         ovn = ovn_health.judge(name, record, view.state.switches.get(record.id), partial(self._localnet, name))
         parts, endpoints, self._warnings = ovn.parts + parts, ovn.endpoints | endpoints, self._warnings + ovn.warnings
         states = {state for state, _ in parts}
@@ -141,6 +145,7 @@ class Judge:
             guarantee=self._guarantee(name) if entry.guaranteed else None,
             ovn=ovn.status,
             endpoints=endpoints,
+            gateways=gateways or None,
             drops=_total(self._last_word(name, node).drops for node in entry.members),
         )
 
@@ -157,16 +162,23 @@ class Judge:
         details = {field: clean(getattr(found, field)) or None for field in ("reason", "interface", "pci", "mac")}
         return EndpointStatus(state=found.state, node=node.name, port=endpoint.port, **details)
 
+    def _gateway(self, name: str, key: str, gateway: Gateway) -> GatewayStatus:
+        part = self._part(name, gateway.node) or _SILENCE
+        port = self._port(gateway.node, part.endpoints.get(port_of(self._view.state.slices[name].id, key)))
+        status, warnings = gateway_health.judge(name, key, gateway, part.gateways.get(key), port)
+        self._warnings += warnings
+        return status
+
     def _localnet(self, name: str, on: str) -> Verdict:
-        node, part = self._nodes[on], self._part(name, on)
-        if not part or not part.localnet:
-            return self._unapplied(node)
-        state = part.localnet.state
-        return (
-            Verdict("up")
-            if state == "up"
-            else Verdict("pending" if state == "waiting" else "down", clean(f"{on}: {part.localnet.reason}"))
-        )
+        return self._port(on, (self._part(name, on) or _SILENCE).localnet)
+
+    def _port(self, on: str, found: EndpointReport | None) -> Verdict:
+        """One that something else than the operator makes, so that it is only a matter of time."""
+        if found is None:
+            return self._unapplied(self._nodes[on])
+        if found.state == "up":
+            return Verdict("up")
+        return Verdict("pending" if found.state == "waiting" else "down", clean(f"{on}: {found.reason}"))
 
     def _unapplied(self, node: NodeStatus) -> Verdict:
         state: State = "pending" if node.state != "down" else "down" if node.name in self._reports else "degraded"

@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import Field
 
 from pqslice.controller.protocol import BackendKind, Record, State
+from pqslice.controller.server.gateway_status import GatewayStatus
 from pqslice.dpu.backend import Offload
 
 
@@ -87,6 +88,7 @@ class SliceStatus(Record):
     guarantee: Guarantee | None = None
     ovn: SwitchStatus | None = None
     endpoints: dict[str, EndpointStatus]
+    gateways: dict[str, GatewayStatus] | None = None
     drops: dict[str, int] = {}
 
 

@@ -12,7 +12,8 @@ from pqslice.controller.protocol import Facts, Intent, Localnet, Peer, RemoteEnd
 from pqslice.controller.server.state import SliceRecord, State
 from pqslice.controller.topology.admission import Fit, booking, fit
 from pqslice.controller.topology.claims import Claims
-from pqslice.controller.topology.model import Bandwidth, Defaults, Slice, Topology
+from pqslice.controller.topology.gateways import Gateway, port_of
+from pqslice.controller.topology.model import Bandwidth, Defaults, Endpoint, Slice, Topology
 from pqslice.controller.topology.underlay import Underlay, tenant_mtu
 
 USUAL_MTU = 1500
@@ -34,6 +35,11 @@ def placed(record: SliceRecord, defaults: Defaults) -> Slice:
         entry = _OnChassis.model_construct(**dict(entry), chassis=record.chassis)
     taken = {name: entry.endpoints[name].model_copy(update={"port": port}) for name, port in record.ports.items()}
     return entry.model_copy(update={"endpoints": entry.endpoints | taken}) if taken else entry
+
+
+def _router(port: str, gateway: Gateway) -> Endpoint:
+    """To the bridge a gateway is an endpoint, which may send from the far side's subnets."""
+    return Endpoint(node=gateway.node, port=port, ip=(gateway.ip,), allow=gateway.remote_subnets)
 
 
 class View:
@@ -162,7 +168,9 @@ class View:
     def _split(self, name: str) -> dict[str, SliceIntent]:
         """Into each node's part."""
         entry, record, nodes = self.topology.slices[name], self.state.slices[name], self.topology.nodes
-        members, macs = entry.members, defaultdict(list)
+        members, macs, gateways = entry.members, defaultdict(list), entry.gateways or {}
+        routers = (_router(port_of(record.id, key), each) for key, each in gateways.items())
+        endpoints = entry.endpoints | {each.port: each for each in routers}
         for endpoint in entry.endpoints.values():
             if endpoint.mac and endpoint.port_security:
                 macs[endpoint.node].append(endpoint.mac)
@@ -182,7 +190,8 @@ class View:
                 security=entry.security,
                 rekey_demand=record.rekey_demand,
                 address=ends[node].address,
-                endpoints={key: endpoint for key, endpoint in entry.endpoints.items() if endpoint.node == node},
+                endpoints={key: endpoint for key, endpoint in endpoints.items() if endpoint.node == node},
+                gateways={key: gateway for key, gateway in gateways.items() if gateway.node == node},
                 tunnels={peer: ends[peer] for peer in entry.peers(node, members) if peer in known and node in known},
                 localnet=Localnet.of(record.id, record.vni) if entry.ovn and node in record.chassis else None,
             )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from pqslice.common.errors import Clash, Problem
-from pqslice.controller.topology import policy
+from pqslice.controller.topology import client_checks, gateway_checks, policy
 from pqslice.controller.topology.claims import Claims
 from pqslice.controller.topology.model import (
     AUTO,
@@ -72,6 +72,8 @@ def _nodes(topology: Topology) -> Iterator[Problem]:
             yield Problem(("nodes", name, "tunnel_pool"), f"must be IPv{node.address.version}, like `address`")
         if node.offload == "packet" and not node.tunnel_pool:
             yield Problem(("nodes", name, "offload"), "packet offload needs a `tunnel_pool`; add one")
+        if node.offload == "steer" and not node.uplink:
+            yield Problem(("nodes", name, "offload"), "a steering node puts its `uplink` into the bridge; name it")
         if node.backend == "engine" and node.offload in ("packet", "crypto"):
             yield Problem(("nodes", name, "offload"), "the engine cannot offload; use `backend: kernel`")
     pools = [(node.tunnel_pool, name) for name, node in topology.nodes.items() if node.tunnel_pool]
@@ -82,8 +84,9 @@ def _nodes(topology: Topology) -> Iterator[Problem]:
     for pool, name in pools:
         if inside := next((owner for address, owner in owners.items() if address in pool), None):
             yield Clash(("nodes", name, "tunnel_pool"), f"holds the address of {inside}; choose another")
-    if topology.ports.esp == topology.ports.vxlan:
-        yield Problem(("ports", "vxlan"), "must differ from `esp`")
+    for one, other in [("vxlan", "esp"), ("clients", "esp"), ("clients", "vxlan"), ("clients", "channel")]:
+        if getattr(topology.ports, one) == getattr(topology.ports, other):
+            yield Problem(("ports", one), f"must differ from `{other}`")
 
 
 def _links(topology: Topology, nodes: set[str]) -> Iterator[Problem]:
@@ -133,22 +136,56 @@ def _slice(path: Path, entry: Slice, topology: Topology, known: set[str]) -> Ite
     if len(families) > 1:
         mixed = f"{families[4]} has an IPv4 address and {families[6]} an IPv6 one; a slice's nodes need one family"
         yield Problem((*path, "endpoints"), mixed)
+    yield from _attachments(path, entry, topology, known)
+    yield from client_checks.check(path, entry, topology)
+    yield from gateway_checks.check(path, entry, topology)
+
+
+def _attachments(path: Path, entry: Slice, topology: Topology, known: set[str]) -> Iterator[Problem]:
+    """Endpoints, gateways and clients share the slice's names and addresses."""
     owners: dict[object, str] = {}
-    for name, endpoint in entry.endpoints.items():
-        at = (*path, "endpoints", name)
-        if endpoint.node not in known:
-            yield Problem((*at, "node"), _no_such_node(endpoint.node, known))
-        elif (node := topology.nodes.get(endpoint.node)) and endpoint.port == node.uplink:
-            yield Problem((*at, "port"), f"{endpoint.port} is the uplink of {endpoint.node}; use a tenant's port")
-        yield from _endpoint(at, endpoint, entry.mtu)
-        for key, value in [("mac", endpoint.mac), *(("ip", each.ip) for each in endpoint.ip or ())]:
+
+    def on_node(at: Path, name: str, steering: bool = False) -> Iterator[Problem]:
+        if name not in known:
+            yield Problem(at, _no_such_node(name, known))
+        elif name in topology.nodes and (topology.nodes[name].offload == "steer") != steering:
+            no_keys = "has `offload: steer`, and so no keys; use another node, or make this a guest under `clients`"
+            yield Problem(at, f"{name} {'does not steer; give it `offload: steer`' if steering else no_keys}")
+
+    def on_port(at: Path, node: str, port: str | None) -> Iterator[Problem]:
+        if node in topology.nodes and port and port == topology.nodes[node].uplink:
+            yield Problem((*at, "port"), f"{port} is the uplink of {node}; use a tenant's port")
+        if port and OUR_PORTS.fullmatch(port):
+            yield Problem((*at, "port"), f"the name {port} is reserved; choose another")
+
+    def own(at: Path, name: str, addresses: Iterable[tuple[str, object]], cure: str) -> Iterator[Problem]:
+        if owners.setdefault(("name", name), str(at[len(path)])) != at[len(path)]:
+            yield Problem(at, f"one of the slice's {owners['name', name]} has this name; choose another")
+        for key, value in addresses:
             if value and (owner := owners.setdefault(value, name)) != name:
-                yield Problem((*at, key), f"{value} is also {owner}'s; put an address that they share in `allow`")
+                yield Problem((*at, key), f"{value} is also {owner}'s; {cure}")
+
+    for name, endpoint in entry.endpoints.items():
+        at: Path = (*path, "endpoints", name)
+        yield from on_node((*at, "node"), endpoint.node)
+        yield from on_port(at, endpoint.node, endpoint.port)
+        yield from _endpoint(at, endpoint, entry.mtu)
+        addresses = [("mac", endpoint.mac), *(("ip", each.ip) for each in endpoint.ip or ())]
+        yield from own(at, name, addresses, "put an address that they share in `allow`")
+    for name, gateway in (entry.gateways or {}).items():
+        yield from on_node((*path, "gateways", name, "node"), gateway.node)
+        yield from own((*path, "gateways", name), name, [("ip", gateway.ip.ip)], "choose another")
+    if entry.clients:
+        yield from on_node((*path, "clients", "gateway"), entry.clients.gateway)
+        for name, client in entry.clients.members.items():
+            at = (*path, "clients", "members", name)
+            if client.node:
+                yield from on_node((*at, "node"), client.node, steering=True)
+                yield from on_port(at, client.node, client.port)
+            yield from own(at, name, [("ip", client.ip and client.ip.ip)], "change one of the two")
 
 
 def _endpoint(path: Path, endpoint: Endpoint, mtu: int | None) -> Iterator[Problem]:
-    if OUR_PORTS.fullmatch(endpoint.port):
-        yield Problem((*path, "port"), f"the name {endpoint.port} is reserved; choose another")
     if endpoint.type == "internal" and endpoint.port == AUTO:
         yield Problem((*path, "port"), "an internal port needs a name")
     if endpoint.type == "internal" and endpoint.vlan:

@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
+from pqslice.controller.topology.gateways import Gateway
+from pqslice.controller.topology.section import Json as Json
+from pqslice.controller.topology.section import Section as Section
 from pqslice.controller.topology.values import (
     Address,
     Differentiator,
@@ -13,6 +16,8 @@ from pqslice.controller.topology.values import (
     FilePath,
     Flag,
     FreeText,
+    Host,
+    Interface,
     Interfaces,
     Mac,
     Name,
@@ -36,34 +41,13 @@ MOST_TUNNELS = 4000  # on one node
 AUTO = "auto"
 CNSA2 = {"kem": "ML-KEM-1024", "ecdh": "P-384"}
 
-Json = dict[str, Any]
 Mode = Literal["auto", "dpu", "nic", "host"]
 BackendChoice = Literal["auto", "kernel", "engine"]
-OffloadChoice = Literal["auto", "packet", "crypto", "none"]
+OffloadChoice = Literal["auto", "packet", "crypto", "none", "steer"]
 Connectivity = Literal["mesh", "hub"]
 EndpointType = Literal["netdev", "internal"]
 Profile = Literal["default", "cnsa2"]
 _KYBER = {f"kyber{size}": f"ML-KEM-{size}" for size in (512, 768, 1024)}
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_silence(cls, data: Any) -> Any:
-        if data is None:
-            return {}
-        if isinstance(data, dict) and None in data.values():
-            return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
-        return data
-
-    def declared(self) -> Json:
-        """Only what the user said, in canonical spelling."""
-        return self.model_dump(mode="json", exclude_unset=True)
-
-    def canonical(self) -> Json:
-        return self.model_dump(mode="json", exclude_none=True)
 
 
 class Node(Section):
@@ -90,6 +74,7 @@ class Ports(Section):
     channel: PortNumber = 7472
     esp: PortNumber = 14500
     vxlan: PortNumber = 14789
+    clients: PortNumber = 7473
 
 
 class Tenant(Section):
@@ -133,6 +118,22 @@ class Endpoint(Section):
     port_security: Flag = True
 
 
+class Client(Section):
+    ip: Interface | None = Field(None, description="In the slice. Default: one from the pool")
+    address: Address | None = Field(None, description="On the underlay, if that is fixed. Without it, it may roam")
+    node: Name | None = Field(None, description="For a guest, the node that steers its port")
+    port: PortName | None = None
+    mac: Mac | None = Field(None, description="For a guest, its own on the underlay")
+
+
+class Clients(Section):
+    gateway: Name = Field(description="The node that they connect to")
+    public_address: Host | None = Field(None, description="Where roaming clients call. Default: the gateway's")
+    pool: Network | None = Field(None, description="Addresses in the slice, for clients without an `ip`")
+    subnet: Network | None = Field(None, description="Default: that of the endpoint whose subnet holds the address")
+    members: dict[Name, Client] = {}
+
+
 class Defaults(Section):
     tenant: Name | None = None
     description: FreeText | None = None
@@ -152,6 +153,8 @@ class SliceOvn(Section):
 class Slice(Defaults):
     ovn: SliceOvn | None = None
     endpoints: dict[Name, Endpoint]
+    clients: Clients | None = None
+    gateways: dict[Name, Gateway] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -170,7 +173,20 @@ class Slice(Defaults):
 
     @property
     def members(self) -> list[str]:
-        return sorted({endpoint.node for endpoint in self.endpoints.values()})
+        """The nodes that have its keys."""
+        nodes = {endpoint.node for endpoint in self.endpoints.values()}
+        nodes.update(gateway.node for gateway in (self.gateways or {}).values())
+        return sorted(nodes | {self.clients.gateway} if self.clients else nodes)
+
+    @property
+    def guests(self) -> dict[str, Client]:
+        """The clients that are behind a steering node."""
+        return {name: each for name, each in self.clients.members.items() if each.node} if self.clients else {}
+
+    @property
+    def nodes(self) -> set[str]:
+        """Its members, and those that steer for it."""
+        return {*self.members, *(each.node for each in self.guests.values() if each.node)}
 
     @property
     def guaranteed(self) -> int:

@@ -17,10 +17,6 @@ from pqslice.controller.topology.model import Section, Topology
 from pqslice.controller.topology.values import suggestion
 
 MOST_PROBLEMS = 200
-# Keys that are set aside for features that this version lacks, by the section that they belong to.
-_NOT_YET = {
-    "Slice": {"clients", "gateways"},
-}
 _SHAPES = {
     "dict_type": "expected a mapping of names to entries",
     "model_type": "expected a mapping of keys to values",
@@ -143,8 +139,6 @@ def _explain(model: type[BaseModel], detail: ErrorDetails) -> Problem:
     if detail["type"] != "extra_forbidden":
         return Problem(path, _SHAPES.get(detail["type"]) or detail["msg"].removeprefix("Value error, "))
     section, key = _section_at(model, path[:-1]), str(path[-1])
-    if any(key in _NOT_YET.get(kind.__name__, ()) for kind in section.__mro__):
-        return Problem(path, "this version of pqslice does not have this feature; remove the key")
     known = section.model_fields
     return Problem(path, f"unknown key{suggestion(key, known) or '; the keys here are ' + ', '.join(known)}")
 
@@ -153,6 +147,7 @@ def _section_at(model: type[BaseModel], path: Path) -> type[BaseModel]:
     steps = iter(path)
     for step in steps:
         kind = model.model_fields[str(step)].annotation
+        kind = get_args(kind)[0] if type(None) in get_args(kind) else kind
         if getattr(kind, "__origin__", None) in (dict, list):
             next(steps)
         model = next(each for each in (kind, *get_args(kind)) if isinstance(each, type) and issubclass(each, Section))

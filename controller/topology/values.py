@@ -181,6 +181,14 @@ def _source(text: str) -> str | IPv4Network | IPv6Network:
     return _mac(text) if _MAC.fullmatch(text.lower()) else _network(text)
 
 
+def _host(text: str) -> str:
+    if re.fullmatch(r"[0-9.]+|.*:.*", text):
+        return str(_address(text))
+    if len(text) > 253 or not re.fullmatch(r"[A-Za-z0-9_-]{1,63}(\.[A-Za-z0-9_-]{1,63})*", text):
+        raise ValueError(f"`{printable(text)}` is not an address or a host name, like edge.example.net")
+    return text.lower()
+
+
 def _remotes(value: object) -> tuple[str, ...]:
     """A list, or OVN's own form with commas."""
     items = value if isinstance(value, list | tuple) else [value]
@@ -214,6 +222,9 @@ Differentiator = Annotated[str, scalar(_differentiator, pattern="^[0-9a-fA-F]{6}
 Address = Annotated[IPv4Address | IPv6Address, scalar(_address, examples=["192.0.2.1"])]
 Network = Annotated[IPv4Network | IPv6Network, scalar(_network, examples=["198.18.1.0/24"])]
 Mac = Annotated[str, scalar(_mac, examples=["02:00:00:00:00:01"])]
+Host = Annotated[str, scalar(_host, examples=["edge.example.net"])]
+Interface = Annotated[IPv4Interface | IPv6Interface, scalar(_interface, examples=["10.1.0.1/24"])]
+Networks = Annotated[tuple[IPv4Network | IPv6Network, ...], one_or_more(_network, True, "172.16.0.0/24")]
 Interfaces = Annotated[tuple[IPv4Interface | IPv6Interface, ...], one_or_more(_interface, False, "10.1.0.1/24")]
 Sources = Annotated[tuple[str | IPv4Network | IPv6Network, ...], one_or_more(_source, True, "10.45.0.0/16")]
 Rate = Annotated[int, quantity(units.parse_rate, units.format_rate, 10**3, 10**14, "10G")]

@@ -99,7 +99,7 @@ BOMB = "a: &0 [x]\n" + "".join(f"k{n}: &{n + 1} [{', '.join([f'*{n}'] * 9)}]\n" 
         (HEAD + "name: y\n", "f.yaml:5: name: duplicate key, first on line 1"),
         (HEAD + "---\nname: y\n", "a second document"),
         (HEAD + "slizes: {}\n", "f.yaml:5: slizes: unknown key; did you mean `slices`?"),
-        (one_slice("clients: {}"), "does not have this feature"),
+        (one_slice("clients: {}"), "clients.gateway: is required"),
         (one_slice("ovn: {switch: red}"), "needs `ovn` at the top"),
         (HEAD + "ovn: {northbound: db, southbound: db}\n", "is not tcp:HOST:PORT"),
         (HEAD + "ovn: {northbound: ssl:db:1, southbound: tcp:db:2}\n", "needs `tls`"),

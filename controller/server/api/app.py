@@ -13,7 +13,18 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from pqslice.common.errors import Unavailable
-from pqslice.controller.server.api import dashboard, fabric, observing, operations, problems, reference, slices, traffic
+from pqslice.controller.server.api import (
+    clients,
+    dashboard,
+    fabric,
+    gateways,
+    observing,
+    operations,
+    problems,
+    reference,
+    slices,
+    traffic,
+)
 from pqslice.controller.server.api.requests import Anyone
 from pqslice.controller.server.api.shapes import MergePatch, NewSlice, NewToken, SliceBody
 from pqslice.controller.server.events import Event
@@ -63,8 +74,8 @@ def make_app(service: Service, nodes: Nodes) -> FastAPI:
 
 def _routed() -> FastAPI:
     app = FastAPI(openapi_url=None, generate_unique_id_function=lambda route: route.name, redirect_slashes=False)
-    for router in (slices.router, fabric.router, observing.router, traffic.router, operations.router):
-        app.include_router(router, prefix="/api/v1", responses=_GUARDED)
+    for part in (slices, clients, gateways, fabric, observing, traffic, operations):
+        app.include_router(part.router, prefix="/api/v1", responses=_GUARDED)
     app.include_router(observing.metrics_router, responses=_GUARDED)
     app.include_router(_open)
     app.include_router(dashboard.router)

@@ -67,7 +67,7 @@ async def rekey_everything(call: Admin, options: Options) -> Response:
             for key, part in each.report.slices.items()
             if key in ids
         )
-        is_met = all(end.demand_met >= outcome.result for part in parts for end in part.tunnels.values())
+        is_met = all(part.has_met(outcome.result) for part in parts)
         return is_met and all(each.state == "up" for each in service.status.tunnels)
 
     return JSONResponse({"slices": len(ids)}, 200 if await options.settled(service, is_done) else 202)

@@ -120,7 +120,7 @@ async def _finish(
         if not is_there() or not service.have_applied(outcome.concerned, outcome.state.revision):
             return False
         reports = (each.report.slices.get(record.id) for each in service.presences.values() if each.report)
-        rekeyed = all(end.demand_met >= demand for part in reports if part for end in part.tunnels.values())
+        rekeyed = all(part.has_met(demand) for part in reports if part)
         return rekeyed and service.status.slice(name).state == "up"
 
     code = (201 if outcome.result else 200) if await options.settled(service, is_up) else 202

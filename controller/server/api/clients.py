@@ -1,0 +1,5 @@
+"""Routes for edge clients."""
+
+from fastapi import APIRouter
+
+router = APIRouter(tags=["Clients"])
