@@ -24,6 +24,9 @@ _FAMILIES = {
     "slice_bytes": ("counter", "Bytes through all of the slice's tunnels on a node"),
     "slice_packets": ("counter", "Packets through all of the slice's tunnels on a node"),
     "slice_drops": ("counter", "Frames that the node's bridge dropped"),
+    "client_up": ("gauge", "1 if the edge client is connected and its probes come back"),
+    "client_bytes": ("counter", "Bytes that the gateway has sent to the client and received from it"),
+    "client_key_age_seconds": ("gauge", "The age of the gateway's key toward the client"),
     "tunnel_up": ("gauge", "1 if the node's probes through the tunnel come back"),
     "tunnel_bytes": ("counter", "Bytes through the tunnel, probes included"),
     "tunnel_packets": ("counter", "Packets through the tunnel, probes included"),
@@ -63,6 +66,13 @@ class Page:
                 self.add(f"slice_{unit}", sum(counts.values()), direction=way, **labels)
                 for peer, count in counts.items():
                     self.add(f"tunnel_{unit}", count, direction=way, peer=peer, **labels)
+            for name, client in part.clients.items():
+                self.add("client_up", client.trouble is None, client=name, **labels)
+                self.add("client_key_age_seconds", report.key_age(client), client=name, **labels)
+                for way in ("tx", "rx"):
+                    self.add(
+                        "client_bytes", client.traffic.get(f"{way}_bytes", 0), direction=way, client=name, **labels
+                    )
             for peer, tunnel in part.tunnels.items():
                 ends = labels | {"peer": peer}
                 self.add("tunnel_up", tunnel.trouble is None, **ends)

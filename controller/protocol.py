@@ -3,7 +3,8 @@
 import asyncio
 import base64
 import binascii
-from typing import Annotated, Any, Literal, Self
+import hashlib
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -15,7 +16,7 @@ from pqslice.common.secret import Secret
 from pqslice.controller.gateways.reports import GatewayReport
 from pqslice.controller.topology.gateways import Gateway
 from pqslice.controller.topology.model import MOST_SLICES, Bandwidth, Endpoint, Node, Ports, Security
-from pqslice.controller.topology.values import Address, Name, Network, PortName
+from pqslice.controller.topology.values import Address, Interface, Mac, Name, Network, PortName
 from pqslice.dpu.backend import Encapsulation, Offload
 from pqslice.ovs.ovn.fence import Fence
 from pqslice.pqc.messages import Count
@@ -28,6 +29,7 @@ SILENCE = 15.0  # after this long without a message, the other end is taken for 
 
 State = Literal["up", "pending", "degraded", "down"]
 BackendKind = Literal["kernel", "engine"]
+NodeOffload = Literal["none", "crypto", "packet", "steer"]
 Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:+-]{0,96}$")]
 Counts = Annotated[dict[Word, Annotated[int, Field(ge=0, lt=1 << 64)]], Field(max_length=32)]
 Seconds = Annotated[float, Field(ge=-1e12, le=1e12)]
@@ -62,6 +64,55 @@ class Localnet(Record):
         return cls(name=f"pqslice-{slice_id[:16]}", tag=(vni - 1) % 4094 + 1)
 
 
+class ClientIntent(Record):
+    """One that has enrolled."""
+
+    ip: Interface
+    fingerprint: str
+    address: Address | None = None  # None if it roams
+
+    @property
+    def mac(self) -> str:
+        return client_mac(self.ip.ip)
+
+
+class Onward(Record):
+    """A route that a client needs, to the far side of an IKEv2 gateway."""
+
+    subnet: Network
+    via: Address
+
+
+class Edge(Record):
+    """What the gateway of a slice's clients must know."""
+
+    public_address: str
+    clients: dict[Name, ClientIntent] = {}
+    routes: list[Onward] = []
+
+
+def client_mac(ip: object) -> str:
+    """It goes with the address, so that the slice's ARP caches hold when that passes to another client."""
+    return (b"\x0e" + hashlib.sha256(str(ip).encode()).digest()[:5]).hex(":")
+
+
+def client_id(slice_id: str, name: str) -> str:
+    """The name in a client's certificate, which so opens one slice and no later one of the same name."""
+    return f"{slice_id}.{name}"
+
+
+class Guest(Record):
+    """A client that a node steers for."""
+
+    slice: Word
+    name: Name
+    port: PortName
+    mac: Mac
+    address: Address
+    gateway: Address
+    gateway_control: Address
+
+
 class SliceIntent(Record):
     name: Name
     vni: int
@@ -75,6 +126,7 @@ class SliceIntent(Record):
     tunnels: dict[Name, RemoteEnd]
     localnet: Localnet | None = None
     gateways: dict[Name, Gateway] = {}  # each has an endpoint too, named like its port
+    edge: Edge | None = None
 
 
 class Sliced(Envelope):
@@ -119,6 +171,7 @@ class Intent(Sliced):
     fence: Fence | None = None  # on every OVN chassis, while any slice has a logical switch
     uplink_capacity: int | None = None
     peers: dict[Name, Peer] = {}
+    guests: list[Guest] = []  # on a steering node, which gets no slices
     slices: dict[Word, SliceIntent] = {}  # by id
 
 
@@ -168,17 +221,27 @@ class TunnelReport(Record):
     drops: Counts = Field(default_factory=dict)
 
 
+class ClientReport(TunnelReport):
+    is_connected: bool = False
+    heard_from: Annotated[str, Field(max_length=100)] = ""
+    backend: BackendKind | None = None  # this and the rest are the client's own word
+    version: Word = ""
+    path_mtu: int = 0
+
+
 class SliceReport(Record):
     endpoints: dict[Name, EndpointReport] = Field(default_factory=dict)
     tunnels: dict[Name, TunnelReport] = Field(default_factory=dict)  # by peer
     localnet: EndpointReport | None = None
     gateways: dict[Name, GatewayReport] = Field(default_factory=dict)
+    clients: dict[Name, ClientReport] = Field(default_factory=dict)
     drops: Counts = Field(default_factory=dict)
 
     def has_met(self, demand: int) -> bool:
         """Whether all of its keys are newer than that demand for a rekey."""
         gateways = all(each.demand_met >= demand for each in self.gateways.values())
-        return gateways and all(end.demand_met >= demand for end in self.tunnels.values())
+        ends = [*self.tunnels.values(), *(each for each in self.clients.values() if not each.trouble)]
+        return gateways and all(end.demand_met >= demand for end in ends)
 
 
 class Report(Sliced):
@@ -194,7 +257,7 @@ class Report(Sliced):
     facts: Facts | None = None
     trouble: Trouble | None = None  # what stops the node
     warnings: Annotated[list[Trouble], Field(max_length=32)] = []
-    offload: Offload = "none"
+    offload: NodeOffload = "none"
     why_not_better: str = ""
     guarantee_problem: str = ""
     channels: dict[Name, str] = {}  # by peer, why there is none; empty when there is one
@@ -232,6 +295,22 @@ class Refused(Envelope):
     reason: str
 
 
+class Enrol(Envelope):
+    """A client asks its gateway for a certificate, and the gateway a server. A renewal needs no token."""
+
+    type: Literal["enrol"] = "enrol"
+    id: int = 0
+    client: Annotated[str, Field(max_length=128)]
+    token: str = Field("", repr=False)
+    request: str
+
+
+class Enrolled(Envelope):
+    type: Literal["enrolled"] = "enrolled"
+    id: int
+    answer: Certified | Refused
+
+
 class TraceRequest(Envelope):
     """Follow a frame from one of the node's endpoints, or from its tunnel to a peer."""
 
@@ -255,7 +334,7 @@ class TraceReply(Envelope):
     detail: str = ""
 
 
-Message = Intent | Report | Ping | Join | Certified | Refused | TraceRequest | TraceReply
+Message = Intent | Report | Ping | Join | Certified | Refused | Enrol | Enrolled | TraceRequest | TraceReply
 decode = Decoder[Message](Message)
 
 
@@ -268,23 +347,41 @@ async def receive(channel: Channel, limit: int = LONGEST_MESSAGE) -> Message | N
         return decode(await channel.receive(limit))
 
 
-class JoinToken(Record):
-    """What an operator carries to a new node, as one word."""
+class _Token(Record):
+    """What an operator carries to a new machine, as one word."""
 
-    servers: Annotated[list[str], Field(min_length=1)]
-    root: str  # the fingerprint of its key
-    name: Name
+    PREFIX: ClassVar[bytes]
+    MAKER: ClassVar[str]
+
     credential: str = Field(repr=False)
 
     def encode(self) -> Secret:
-        return Secret(b"pqsjoin1." + base64.urlsafe_b64encode(self.model_dump_json().encode()).rstrip(b"="))
+        return Secret(self.PREFIX + b"." + base64.urlsafe_b64encode(self.model_dump_json().encode()).rstrip(b"="))
 
     @classmethod
     def decode(cls, token: Secret, source: str) -> Self:
         prefix, _, body = token.reveal().removeprefix(b"\xef\xbb\xbf").strip().partition(b".")
         try:
-            if prefix == b"pqsjoin1":
+            if prefix == cls.PREFIX:
                 return cls.model_validate_json(base64.urlsafe_b64decode(body + b"=="))
         except (binascii.Error, ValidationError):
             pass
-        raise BadInput("not a whole join token; make one with `pqslice node token NAME`", source)
+        raise BadInput(f"not a whole {cls.MAKER}", source)
+
+
+class JoinToken(_Token):
+    PREFIX = b"pqsjoin1"
+    MAKER = "join token; make one with `pqslice node token NAME`"
+
+    servers: Annotated[list[str], Field(min_length=1)]
+    root: str  # the fingerprint of its key
+    name: Name
+
+
+class ClientToken(_Token):
+    PREFIX = b"pqsclient1"
+    MAKER = "client token; make one with `pqslice client token SLICE/NAME`"
+
+    gateway: str
+    fingerprint: str  # of the gateway's key
+    client: str  # as `client_id` gives it

@@ -16,7 +16,7 @@ from pqslice.common.secret import Secret
 
 Address = IPv4Address | IPv6Address
 Network = IPv4Network | IPv6Network
-Encapsulation = Literal["udp", "raw"]
+Encapsulation = Literal["udp", "raw", "roaming"]  # the last is in UDP too, to wherever the peer was last heard from
 Offload = Literal["none", "crypto", "packet"]
 
 TAGS = range(1, 4095)
@@ -47,6 +47,7 @@ class Site:
     esp_port: int
     vxlan_port: int
     run_dir: Path
+    roaming_port: int = 0
     kernel: tuple[int, ...] = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
 
     @property
@@ -89,6 +90,7 @@ class Tunnel:
     mtu: int
     dscp: int = 0
     priority: int = 0  # the uplink's traffic class
+    tcp_mtu: int | None = None  # the engine cuts TCP to this, for a path that carries less than `mtu`
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,7 @@ class TunnelState:
     # Totals over all of the tunnel's SAs: tx_packets, tx_bytes, rx_packets, rx_bytes.
     traffic: Mapping[str, int] = field(default_factory=dict)
     drops: Mapping[str, int] = field(default_factory=dict)
+    heard_from: str | None = None  # a roaming peer's address and port
 
 
 @dataclass(frozen=True)

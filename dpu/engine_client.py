@@ -24,7 +24,7 @@ from pqslice.dpu.backend import (
     TunnelState,
 )
 
-TRUNK = "pqs-trunk"
+TRUNK, ROAMING_TRUNK = "pqs-trunk", "pqs-roaming"
 # Room for the largest slice MTU behind two tags. Constant, so that no slice's change touches the trunk.
 TRUNK_MTU = 65016
 PROTOCOL = 1
@@ -77,9 +77,10 @@ class EngineControl:
 
 
 class EngineBackend:
-    """The caller makes the trunk, an internal port of the bridge, before `prepare`."""
+    """The caller makes the trunk, on a node an internal port of the bridge, before `prepare`."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, trunk: str = TRUNK) -> None:
+        self._trunk = trunk
         self._site, self._engine = site, EngineControl(site.run_dir)
         self._version = version("pqslice")
 
@@ -90,7 +91,7 @@ class EngineBackend:
         hello = await self._engine.call("hello")
         if hello["protocol"] != PROTOCOL:
             raise BackendError(f"the engine speaks protocol {hello['protocol']}, not {PROTOCOL}; restart it")
-        await self._engine.call("attach", trunk=TRUNK, esp_port=site.esp_port, vxlan_port=site.vxlan_port)
+        await self._engine.call("attach", trunk=self._trunk, esp_port=site.esp_port, vxlan_port=site.vxlan_port)
         outdated = ("engine_outdated", f"the engine that runs, {hello['version']}, is not the one that is installed")
         is_outdated = hello["replaced"] or hello["version"] != self._version
         why = "the engine encrypts in software" if site.offload == "auto" else ""
@@ -111,7 +112,15 @@ class EngineBackend:
 
     async def set_tunnel(self, tunnel: Tunnel) -> None:
         route = {key: str(value) for key, value in vars(tunnel.route).items()}
-        await self._engine.call("set_tunnel", **vars(tunnel) | {"route": route})
+        settings = {key: value for key, value in vars(tunnel).items() if value is not None}
+        await self._engine.call("set_tunnel", **settings | {"route": route})
+
+    async def attach_roaming(self) -> None:
+        ports = {"esp_port": self._site.roaming_port, "vxlan_port": self._site.vxlan_port}
+        await self._engine.call("attach_roaming", trunk=ROAMING_TRUNK, **ports)
+
+    async def detach_roaming(self) -> None:
+        await self._engine.call("detach_roaming")
 
     async def add_inbound(self, tag: int, spi: int, key: Secret, epoch: int) -> None:
         await self._engine.call("add_inbound", tag=tag, spi=spi, key=key.reveal().hex(), epoch=epoch)
@@ -152,4 +161,5 @@ def _tunnel(entry: dict[str, Any]) -> TunnelState:
         inbound=tuple(map(sa, entry["inbound"])),
         traffic={f"{way}_{unit}": count for way, volume in ways.items() for unit, count in volume.items()},
         drops=entry["drops"],
+        heard_from=entry.get("heard_from"),
     )

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from pqslice.lab import switches
 from pqslice.lab.system import System
-from pqslice.lab.wiring import HOSTS, OVN, SERVER, Cable, Wiring
+from pqslice.lab.wiring import HOSTS, NAT, OUTSIDE_PORT, OVN, SERVER, Cable, Wiring
 
 BRIDGE = "br0"
 HOST_PORT_MTU = 65535
@@ -15,6 +15,10 @@ _EVERYWHERE = {
     "ipv4__conf__all__rp_filter": 0,
     "ipv4__conf__default__rp_filter": 0,
 }
+_MASQUERADE = f"""add table inet lab
+add chain inet lab nat {{ type nat hook postrouting priority 100; }}
+add rule inet lab nat oifname {OUTSIDE_PORT} masquerade random
+"""
 
 
 def add_place(system: System, place: str, is_router: bool = False) -> None:
@@ -24,6 +28,8 @@ def add_place(system: System, place: str, is_router: bool = False) -> None:
     system.add_place(place, **_EVERYWHERE, **forwarding, **ipv6)
     if is_silent and place != HOSTS:
         system.ip(place, [f"link add {BRIDGE} up type bridge forward_delay 0 mcast_snooping 0"])
+    if place.startswith(NAT):
+        system.run(place, "nft", "-f", "-", stdin=_MASQUERADE)
 
 
 def rewire(system: System, before: Wiring, wanted: Wiring) -> None:
@@ -73,7 +79,8 @@ def _lay(system: System, cable: Cable, wiring: Wiring, lines: dict[str, list[str
             joining = f" master {BRIDGE}" * end.bridge + f" mtu {mtu}" * bool(mtu)
             lines[end.place].append(f"link set dev {end.interface}{joining} up")
         if cable.is_underlay:
-            set_real_wire(system, end.place, end.interface, True, coalesce=end.place in wiring.uplinks)
+            is_a_host = end.place in wiring.uplinks or any(end.place == each.place for each in wiring.clients.values())
+            set_real_wire(system, end.place, end.interface, True, coalesce=is_a_host)
     if cable.rate:
         burst, limit = max(128 << 10, cable.rate // 4000), max(256 << 10, int(cable.rate / 8 * QUEUE_SECONDS))
         shape = f"qdisc add dev {near.interface} root tbf rate {cable.rate}bit burst {burst} limit {limit}"

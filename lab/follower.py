@@ -26,7 +26,7 @@ def _follow(lab: Lab) -> None:
     due = 0.0
     with lab.client() as client:
         for line in client.event_lines():
-            if line.startswith(("event: slice.", "event: node.")):
+            if line.startswith(("event: slice.", "event: node.", "event: client.")):
                 due = 0
             elif line.startswith(":") and time.monotonic() >= due:  # a keepalive ends each batch
                 lab.follow()

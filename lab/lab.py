@@ -15,12 +15,14 @@ from pqslice.common.files import private_directory, write_private
 from pqslice.controller import requirements
 from pqslice.controller.client import LABS, Client, Login, path_of
 from pqslice.controller.protocol import Record
+from pqslice.controller.settings import join_address
 from pqslice.controller.topology.model import Json, Topology
 from pqslice.controller.topology.values import suggestion
-from pqslice.lab import builder, far_sides, ovn, servers, switches
+from pqslice.lab import builder, clients, far_sides, ovn, servers, switches
+from pqslice.lab.blueprint import wire
 from pqslice.lab.servers import PQSLICE
 from pqslice.lab.system import System, end
-from pqslice.lab.wiring import HOSTS, OVN, SERVER, Vm, Wiring, wire
+from pqslice.lab.wiring import HOSTS, OVN, SERVER, Tenant, Vm, Wiring
 
 NODE_PROCESSES = ("ovs", "engine", "controller")
 SECONDS_FOR_PORTS = 15
@@ -32,8 +34,9 @@ class Notes(Record):
     ports: dict[str, int]  # of each server's API
     backend: str
     revision: int = -1
-    numbers: dict[str, int] = {}  # of every node that it ever had
+    numbers: dict[str, int] = {}  # of every node and client that it ever had
     started: list[str] = []
+    invited: list[str] = []  # clients
     wiring: Wiring = Wiring()
     vms: dict[str, Vm] = {}
 
@@ -112,6 +115,8 @@ class Lab:
                 if exported.headers["ETag"] == f'"{status["revision"]}"':
                     notes = self._build(client, notes, _as_placed(exported.json(), status), status, vms)
                 status = client.get(path_of("status"))
+            if due := [key for key in clients.ready_to_enrol(status) if key not in notes.invited]:
+                self._add_clients(client, notes, due, status)
         for place in [*notes.started, HOSTS]:
             if pid := self.system.pid(place, "ovs"):
                 switches.widen_buffers(pid)
@@ -127,8 +132,23 @@ class Lab:
                 endpoints = (each for entry in status["slices"] for each in entry["endpoints"].values())
                 late = {each["node"] for each in endpoints if each["state"] in ("pending", "waiting")}
                 is_coming = any(self.system.pid(node, "controller") for node in late & working)
+                is_coming |= any(each["gateway"] in working for each in self._awaited_clients(status).values())
                 if not is_coming or time.monotonic() > deadline:
                     return
+
+    def _awaited_clients(self, status: Json) -> dict[str, Json]:
+        """Those that have yet to come up for the first time."""
+        notes, places = self.notes, self.notes.wiring.clients
+        return {
+            key: each
+            for key, each in clients.listed(status).items()
+            if each["declared"] and each["state"] in ("waiting", "pending")
+            if key not in notes.invited
+            or (
+                self.system.pid(places[key].place, clients.PROCESS)
+                and (each["state"] == "pending" or not each["epoch"])
+            )
+        }
 
     def info(self) -> Json:
         system, wiring, login = self.system, self.notes.wiring, self.login
@@ -141,14 +161,17 @@ class Lab:
             }
             for name, uplink in wiring.uplinks.items()
         }
-        endpoints = {
-            key: {
-                "netns": system.namespace(tenant.place),
-                "interface": tenant.interface,
-                "ip": tenant.addresses[0].partition("/")[0] if tenant.addresses else None,
+
+        def described(tenants: dict[str, Tenant]) -> Json:
+            return {
+                key: {
+                    "netns": system.namespace(tenant.place),
+                    "interface": tenant.interface,
+                    "ip": tenant.addresses[0].partition("/")[0] if tenant.addresses else None,
+                }
+                for key, tenant in tenants.items()
             }
-            for key, tenant in wiring.tenants.items()
-        }
+
         running = {
             place[1:]: {
                 "url": f"http://127.0.0.1:{port}",
@@ -164,7 +187,8 @@ class Lab:
             "server": running["server"],
             "servers": running,
             "nodes": nodes,
-            "endpoints": endpoints,
+            "endpoints": described(wiring.tenants),
+            "clients": described(wiring.clients),
         }
 
     def place_of(self, target: str, nodes_only: bool = False) -> str:
@@ -172,6 +196,7 @@ class Lab:
         places = {each[1:]: each for each in [*self.notes.ports, *[OVN] * self._has_ovn]} | {
             name: name for name in wiring.uplinks
         }
+        places |= {key: each.place for key, each in wiring.clients.items()}
         if not nodes_only:
             places = {name: name for name in wiring.routers} | places | {k: t.place for k, t in wiring.tenants.items()}
         if target not in places:
@@ -190,6 +215,8 @@ class Lab:
         for each in self._processes(place, process):
             if place == OVN:
                 ovn.start(self.system, each)
+            elif each == clients.PROCESS:
+                clients.start(self.system, place, self.notes.backend)
             elif each != "server":
                 self._start_on_node(place, each, self.notes.backend)
             elif not self.system.pid(place, "server"):
@@ -202,6 +229,8 @@ class Lab:
             own = ("server",)
         elif place == OVN:
             own = ovn.PROCESSES
+        elif place not in self.notes.wiring.uplinks:
+            own = (clients.PROCESS,) * self.system.log(place, clients.PROCESS).exists()
         else:
             own = (
                 NODE_PROCESSES + ("ovn",) * self._has_ovn + ("gateways",) * self.system.log(place, "gateways").exists()
@@ -245,18 +274,28 @@ class Lab:
 
     def _build(self, client: Client, notes: Notes, topology: Topology, status: Json, vms: dict[str, Vm]) -> Notes:
         numbers = dict(notes.numbers)
-        for name in topology.nodes:
+        for name in [*topology.nodes, *clients.listed(status)]:
             numbers.setdefault(name, len(numbers) + 1)
         present = {key: vm for key, vm in vms.items() if vm.node in topology.nodes}
         wiring = wire(topology, {entry["name"]: entry["mtu"] for entry in status["slices"]}, numbers, present)
         builder.rewire(self.system, notes.wiring, wiring)
         for name in notes.wiring.uplinks.keys() - topology.nodes.keys():
             shutil.rmtree(self.system.home(name), ignore_errors=True)
+        for key in notes.wiring.clients.keys() - wiring.clients.keys():
+            shutil.rmtree(self.system.home(notes.wiring.clients[key].place), ignore_errors=True)
         started = [name for name in notes.started if name in topology.nodes]
-        notes = self._save(notes.model_copy(update={"wiring": wiring, "numbers": numbers, "started": started}))
+        kept = {"started": started, "invited": [key for key in notes.invited if key in wiring.clients]}
+        notes = self._save(notes.model_copy(update={"wiring": wiring, "numbers": numbers} | kept))
         with ThreadPoolExecutor(2 * (os.cpu_count() or 1)) as pool:
             new = topology.nodes.keys() - started
-            list(pool.map(lambda name: self._add_node(client, name, notes.backend, _identity(topology, name)), new))
+            list(
+                pool.map(
+                    lambda name: self._add_node(
+                        client, name, notes.backend, _identity(topology, sorted(topology.nodes).index(name))
+                    ),
+                    new,
+                )
+            )
         ovn.plug(self.system, notes.vms, present)
         far_sides.follow(self.system, client, topology)
         done = {"started": list(topology.nodes), "revision": status["revision"], "vms": vms}
@@ -274,6 +313,16 @@ class Lab:
         self.system.run(name, *PQSLICE, "join", "--token-file", "-", *identity, stdin=token)
         self._start_on_node(name, "controller", backend)
 
+    def _add_clients(self, client: Client, notes: Notes, due: list[str], status: Json) -> None:
+        topology = Topology.model_validate(client.get(path_of("topology"))).resolved()
+        for key in due:
+            place, node = notes.wiring.clients[key].place, topology.nodes[clients.listed(status)[key]["gateway"]]
+            gateway = join_address(str(node.control_address), topology.ports.clients)
+            clients.invite(self.system, client, key, place, gateway, _identity(topology, notes.numbers[key]))
+        self._save(notes.model_copy(update={"invited": [*notes.invited, *due]}))
+        for key in due:
+            clients.start(self.system, notes.wiring.clients[key].place, notes.backend)
+
     def _start_on_node(self, name: str, process: str, backend: str) -> None:
         system = self.system
         if process == "ovs":
@@ -289,8 +338,12 @@ class Lab:
 
     def _until_healthy(self, deadline: float, progress: Callable[[str], None]) -> None:
         for _ in _looks():
-            if (status := self.follow())["healthy"]:
+            status = self.follow()
+            late = {key: each for key, each in clients.listed(status).items() if each["state"] != "up"}
+            if status["healthy"] and not late:
                 return
+            for key in late.keys() & self.notes.invited:
+                self.system.require_running(self.notes.wiring.clients[key].place, clients.PROCESS)
             for node in status["nodes"]:
                 for process in NODE_PROCESSES:
                     self.system.require_running(node["name"], process)
@@ -300,6 +353,7 @@ class Lab:
             if time.monotonic() > deadline:
                 causes = [each["message"] for each in status["warnings"]]
                 causes += [each["reason"] for each in status["nodes"] + status["slices"] if "reason" in each]
+                causes += [f"{key}: {each['reason']}" for key, each in late.items()]
                 raise PqsliceError(f"the lab did not come up: {'; '.join(causes[:3])}")
 
 
@@ -311,9 +365,9 @@ def _looks() -> Iterator[None]:
         time.sleep(min(3, 3 * (time.monotonic() - started)))
 
 
-def _identity(topology: Topology, node: str) -> list[str]:
-    """Options for `join`. By their names, the nodes take in turn what the policy lists."""
-    turn, allowed = sorted(topology.nodes).index(node), topology.identities
+def _identity(topology: Topology, turn: int) -> list[str]:
+    """Options for `join` and `connect`. The machines take in turn what the policy lists."""
+    allowed = topology.identities
     listed = {"signature": allowed.signatures, "additional": allowed.additional or ("none",)}
     return [f"--{option}={choices[turn % len(choices)]}" for option, choices in listed.items()]
 
@@ -322,4 +376,7 @@ def _as_placed(exported: Any, status: Json) -> Topology:
     for entry in status["slices"]:
         for name, declared in exported["slices"].get(entry["name"], {}).get("endpoints", {}).items():
             declared["port"] = entry["endpoints"][name]["port"]
+        for name, client in entry.get("clients", {}).items():
+            members = exported["slices"][entry["name"]]["clients"].setdefault("members", {})
+            members[name] = members.get(name, {}) | {"ip": client["ip"]}
     return Topology.model_validate(exported).resolved()

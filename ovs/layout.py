@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 
-TUNNEL_BIT = 1 << 31
+TUNNEL_BIT, CLIENT_BIT = 1 << 31, 1 << 30
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,22 @@ class Tunnel:
 
 
 @dataclass(frozen=True)
+class Client(Tunnel):
+    """It comes through a tunnel, but counts as an endpoint: its sources are checked, and it reaches other tunnels."""
+
+    macs: tuple[str, ...]
+    prefixes: tuple[IPv4Network | IPv6Network, ...]
+
+    @property
+    def id(self) -> int:
+        return CLIENT_BIT | self.tag
+
+
+@dataclass(frozen=True)
 class Slice:
     vni: int
     endpoints: tuple[Endpoint, ...] = ()
     tunnels: tuple[Tunnel, ...] = ()
     known_macs: tuple[tuple[str, int], ...] = ()  # each with the id of where it lives
     meter: int | None = None
+    clients: tuple[Client, ...] = ()

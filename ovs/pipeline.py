@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pqslice.ovs import source_checks
-from pqslice.ovs.layout import TUNNEL_BIT, Endpoint, Slice, Trunk, Tunnel
+from pqslice.ovs.layout import TUNNEL_BIT, Client, Endpoint, Slice, Trunk, Tunnel
 from pqslice.ovs.tables import Flow, Table, goto, visit
 
 # Destination MACs that no tenant may use. A peer's datapath turns a probe into its echo, without its controller.
@@ -40,6 +40,9 @@ def slice_flows(part: Slice) -> Iterator[Flow]:
         yield from source_checks.endpoint_flows(part.vni, endpoint)
     for tunnel in part.tunnels:
         yield from _tunnel_flows(part.vni, tunnel)
+    for client in part.clients:
+        yield from _client_flows(part.vni, client)
+        yield from source_checks.endpoint_flows(part.vni, client)
     if part.meter:
         yield Flow(Table.METER, 100, own, f"meter:{part.meter},{goto(Table.LEARN)}")
     # The cookie scopes both the limit, and the deletion that follows this flow's own.
@@ -50,7 +53,7 @@ def slice_flows(part: Slice) -> Iterator[Flow]:
     yield Flow(Table.LEARN, 100, own, f"{learn},{goto(Table.LOOK_UP)}")
     for mac, place in part.known_macs:
         yield Flow(Table.LOOK_UP, 100, f"{own},dl_dst={mac}", f"set_field:{place:#x}->reg2,{goto(Table.FORWARD)}")
-    local, remote = [each.id for each in part.endpoints], [each.id for each in part.tunnels]
+    local, remote = [each.id for each in part.endpoints + part.clients], [each.id for each in part.tunnels]
     for place in local + remote:
         yield Flow(Table.FORWARD, 100, f"{own},reg2={place:#x}", goto(Table.OUTPUT))
     yield Flow(Table.FLOOD, 200, f"{own},reg1={_A_TUNNEL}", _copy_to(local))
@@ -84,20 +87,41 @@ def _endpoint_flows(vni: int, endpoint: Endpoint) -> Iterator[Flow]:
 
 
 def _tunnel_flows(vni: int, tunnel: Tunnel) -> Iterator[Flow]:
-    """The only flows that differ between backends."""
-    carrier, enter = tunnel.carrier, _enter(vni, tunnel.id, Table.FROM_TUNNEL)
+    arrival, unwrap = _arrival(vni, tunnel)
+    yield Flow(Table.CLASSIFY, 100, arrival, unwrap + _enter(vni, tunnel.id, Table.FROM_TUNNEL))
+    yield _send_flow(vni, tunnel)
+
+
+def _client_flows(vni: int, client: Client) -> Iterator[Flow]:
+    """Nothing but its own word would stop a client when its keys expire, so the way in ends too."""
+    (arrival, unwrap), to_there = _arrival(vni, client), f"metadata={vni:#x},reg2={client.id:#x}"
+    enter = unwrap + _enter(vni, client.id, Table.SOURCE_MAC)
+    yield Flow(Table.CLASSIFY, 100, arrival, enter, renewal=client.renewal, ends_at=client.ends_at)
+    echo = f"{unwrap}set_field:{ECHO_MAC}->eth_dst,set_field:{client.id:#x}->reg2,{_enter(vni, 0, Table.OUTPUT)}"
+    yield Flow(Table.CLASSIFY, 200, f"{arrival},dl_dst={PROBE_MAC}", echo)
+    yield Flow(Table.OUTPUT, 200, f"{to_there},reg1={client.id:#x}", "drop")
+    yield _send_flow(vni, client)
+
+
+def _arrival(vni: int, tunnel: Tunnel) -> tuple[str, str]:
+    """A match, and the actions that leave the tenant's frame. Only this and the send flow differ between backends."""
+    carrier = tunnel.carrier
     if isinstance(carrier, Trunk):
-        yield Flow(Table.CLASSIFY, 100, f"in_port={carrier.port},dl_vlan={tunnel.tag}", f"pop_vlan,{enter}")
+        return f"in_port={carrier.port},dl_vlan={tunnel.tag}", "pop_vlan,"
+    return carrier.arrival(vni), "" if carrier.mark is None else "set_field:0->pkt_mark,"
+
+
+def _send_flow(vni: int, tunnel: Tunnel) -> Flow:
+    carrier = tunnel.carrier
+    if isinstance(carrier, Trunk):
         send = _tagged(tunnel.tag, carrier.port)
     else:
         source, destination = carrier.address_fields
         send = f"set_field:{vni}->tun_id,set_field:{carrier.local}->{source},set_field:{carrier.remote}->{destination}"
         if carrier.mark is not None:
-            enter = f"set_field:0->pkt_mark,{enter}"
             send += f",set_field:{carrier.mark:#x}->pkt_mark"
         if carrier.queue is not None:
             send += f",set_queue:{carrier.queue}"
         send += f",output:{carrier.send_port}"
-        yield Flow(Table.CLASSIFY, 100, carrier.arrival(vni), enter)
     to_there = f"metadata={vni:#x},reg2={tunnel.id:#x}"
-    yield Flow(Table.OUTPUT, 100, to_there, send, renewal=tunnel.renewal, ends_at=tunnel.ends_at)
+    return Flow(Table.OUTPUT, 100, to_there, send, renewal=tunnel.renewal, ends_at=tunnel.ends_at)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pqslice.ovs.layout import Endpoint
+from pqslice.ovs.layout import Client, Endpoint
 from pqslice.ovs.tables import Flow, Table, goto
 
 NO_MAC = "00:00:00:00:00:00"
@@ -31,7 +31,7 @@ def shared_flows() -> Iterator[Flow]:
     yield Flow(Table.CLAIMED_IP, 200, f"{ADVERTISEMENT},nd_target={LINK_LOCAL}", goto(Table.METER))
 
 
-def endpoint_flows(vni: int, endpoint: Endpoint) -> Iterator[Flow]:
+def endpoint_flows(vni: int, endpoint: Endpoint | Client) -> Iterator[Flow]:
     source = f"reg1={endpoint.id:#x}"
 
     def only(table: Table, kind: str, field: str, allowed: list[str]) -> Iterator[Flow]:

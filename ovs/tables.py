@@ -1,7 +1,7 @@
 """The OpenFlow pipeline's tables, and what a flow in them may do.
 
 `metadata` holds the slice's VNI. `reg1` says where a frame came from and `reg2` where it goes; both hold
-the id of an endpoint or a tunnel. A frame that matches nothing in a table is dropped.
+the id of an endpoint, a client or a tunnel. A frame that matches nothing in a table is dropped.
 """
 
 import hashlib
@@ -29,7 +29,7 @@ class Table(IntEnum):
 
 
 SUCCESSORS: dict[Table, set[Table]] = {
-    Table.CLASSIFY: {Table.FROM_TUNNEL, Table.SOURCE_MAC},
+    Table.CLASSIFY: {Table.FROM_TUNNEL, Table.SOURCE_MAC, Table.OUTPUT},
     Table.FROM_TUNNEL: {Table.LEARN, Table.OUTPUT},
     Table.SOURCE_MAC: {Table.CLAIMED_MAC},
     Table.CLAIMED_MAC: {Table.SOURCE_IP},

@@ -12,6 +12,7 @@ from pqslice.common.errors import BadInput, cause
 from pqslice.common.files import write_private
 from pqslice.common.secret import Secret
 from pqslice.controller.cli.output import examples, invocation, note, server, show, table
+from pqslice.controller.topology.units import parse_duration
 
 app = typer.Typer()
 token_app = typer.Typer(name="token", help="Tokens for the API.")
@@ -19,6 +20,8 @@ app.add_typer(token_app)
 
 TOKENS = "/api/v1/tokens"
 LONGEST_TOKEN = 1 << 16
+UsableFor = Annotated[str, typer.Option(metavar="DURATION", help="How long it can be used.")]
+TokenOutput = Annotated[Path | None, typer.Option("--output", "-o", help="Write it to this file, for its owner alone.")]
 
 
 def hand_over(made: dict[str, Any], output: Path | None) -> None:
@@ -27,6 +30,15 @@ def hand_over(made: dict[str, Any], output: Path | None) -> None:
         write_private(output.absolute(), made.pop("token").encode() + b"\n")
     show(made, f"Wrote it to {output}." if output else made["token"])
     note(f"It is shown only this once, and expires at {made['expires']}.")
+
+
+def ask_for_token(path: str, expires_in: str, output: Path | None) -> None:
+    """One that enrols a machine."""
+    try:
+        seconds = parse_duration(expires_in)
+    except ValueError as error:
+        raise BadInput(f"--expires-in: {error}") from None
+    hand_over(server().call("POST", path, expires_in=seconds).json(), output)
 
 
 def read_token(file: Path) -> Secret:
@@ -48,9 +60,7 @@ def create(
     role: Annotated[str | None, typer.Option(help="admin, viewer, metrics or tenant. Default: viewer.")] = None,
     tenant: Annotated[str | None, typer.Option(help="The tenant whose slices it may see and change.")] = None,
     expires_in: Annotated[str, typer.Option(metavar="DURATION", help="At most 365d.")] = "90d",
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write it to this file, for its owner alone.")
-    ] = None,
+    output: TokenOutput = None,
 ) -> None:
     """Make a token. The server keeps only its hash."""
     body = {

@@ -22,6 +22,12 @@ RunDir = Annotated[Path | None, typer.Option(help="For sockets. Default: /run/pq
 LogLevel = Annotated[str | None, typer.Option(help="debug, info, warning or error.")]
 LogFormat = Annotated[str | None, typer.Option(help="text or json.")]
 Advertise = Annotated[str, typer.Option(metavar="ADDRESS[:PORT]", help="Where nodes reach this server.")]
+SignatureOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help=f"In TLS: {', '.join(get_args(Signature))}. Default: the first.")
+]
+AdditionalOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help=f"A second signature: {', '.join(get_args(Additional))}.")
+]
 
 
 def advertised(text: str) -> str:
@@ -31,7 +37,7 @@ def advertised(text: str) -> str:
     return settings.join_address(host, port)
 
 
-def _algorithms(**options: str | None) -> Algorithms | None:
+def algorithms(**options: str | None) -> Algorithms | None:
     from pqslice.controller.topology.values import chooser
 
     chosen: dict[str, Any] = {}
@@ -43,7 +49,7 @@ def _algorithms(**options: str | None) -> Algorithms | None:
     return Algorithms(**chosen) if chosen else None
 
 
-def _until_signalled(daemon: Coroutine[Any, Any, None]) -> None:
+def until_signalled(daemon: Coroutine[Any, Any, None]) -> None:
     import asyncio
     import gc
     import signal
@@ -114,7 +120,7 @@ def serve(
         config, listen=listen, state_dir=state_dir, run_dir=run_dir, log_level=log_level, log_format=log_format, **tls
     )
     logs.start(chosen)
-    _until_signalled(main.serve(chosen))
+    until_signalled(main.serve(chosen))
 
 
 @app.command(
@@ -126,12 +132,8 @@ def serve(
 def join(
     token_file: Annotated[Path, typer.Option(readable=False, help="From `pqslice node token`; - for standard input.")],
     replace: Annotated[bool, typer.Option("--replace", help="Give up the identity that this node has.")] = False,
-    signature: Annotated[
-        str | None, typer.Option(metavar="NAME", help=f"In TLS: {', '.join(get_args(Signature))}. Default: the first.")
-    ] = None,
-    additional: Annotated[
-        str | None, typer.Option(metavar="NAME", help=f"A second signature: {', '.join(get_args(Additional))}.")
-    ] = None,
+    signature: SignatureOption = None,
+    additional: AdditionalOption = None,
     config: Config = None,
     state_dir: StateDir = None,
 ) -> None:
@@ -142,7 +144,7 @@ def join(
     from pqslice.controller.node.disk import Disk
     from pqslice.controller.protocol import JoinToken
 
-    chosen = _algorithms(signature=signature, additional=additional)
+    chosen = algorithms(signature=signature, additional=additional)
     token = JoinToken.decode(read_token(token_file), str(token_file))
     changed = asyncio.run(joining.join(Disk.of(settings.load(config, state_dir=state_dir)), token, replace, chosen))
     joined = f"Joined as {token.name}. Next, {'restart' if replace else 'run'} `pqslice run`."
@@ -172,4 +174,4 @@ def run(
     places = {"state_dir": state_dir, "run_dir": run_dir, "ovs_run_dir": ovs_run_dir}
     chosen = settings.load(config, metrics_listen=metrics_listen, log_level=log_level, log_format=log_format, **places)
     logs.start(chosen)
-    _until_signalled(Agent(chosen).run())
+    until_signalled(Agent(chosen).run())

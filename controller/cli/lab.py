@@ -25,12 +25,14 @@ class Backend(StrEnum):
     ENGINE = "engine"
 
 
-Node = Annotated[str, typer.Argument(metavar="NODE", help="A node; or `server`, `server2` and so on; or `ovn`.")]
+Node = Annotated[
+    str, typer.Argument(metavar="NODE", help="A node; SLICE/CLIENT; `server`, `server2` and so on; or `ovn`.")
+]
 Process = Annotated[
     str | None,
     typer.Argument(
         metavar="[PROCESS]",
-        help="controller, engine, ovs or ovn; for ovn, northbound, southbound or northd. Default: all.",
+        help="controller, engine, ovs, ovn or gateways; for ovn, northbound, southbound or northd. Default: all.",
     ),
 ]
 BackendOption = Annotated[Backend, typer.Option(case_sensitive=False, help="For every node.")]
@@ -47,7 +49,12 @@ def _lab() -> "Lab":
 @app.command(epilog=examples("sudo pqslice lab up two-dpus", "sudo pqslice lab up fabric.yaml --backend engine"))
 def up(
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", readable=False, help="Or two-dpus, sixteen-slices, leaf-spine or ovn.")
+        Path,
+        typer.Argument(
+            metavar="FILE",
+            readable=False,
+            help="Or two-dpus, sixteen-slices, leaf-spine, ovn, edge, guest-keys or ikev2.",
+        ),
     ],
     backend: BackendOption = Backend.AUTO,
     servers: Annotated[int, typer.Option(min=1, max=7, help="More than one share a RAFT cluster.")] = 1,
@@ -65,6 +72,7 @@ def up(
         lab.up(topology, backend.value, timeout, update, servers)
     info = lab.info()
     sizes = f"{len(info['nodes'])} nodes and {len(info['endpoints'])} endpoints"
+    sizes += f", and {len(info['clients'])} clients" * bool(info["clients"])
     show(info | {"notes": notes}, f"The lab is up, with {sizes}. Its API is at {info['url']}.")
 
 
@@ -92,7 +100,7 @@ def info() -> None:
         say()
         table(
             ["endpoint", "netns", "interface", "ip"],
-            ([name, *each.values()] for name, each in found["endpoints"].items()),
+            ([name, *each.values()] for name, each in (found["endpoints"] | found["clients"]).items()),
         )
 
     show(found, for_people)
@@ -104,7 +112,7 @@ def info() -> None:
     context_settings={"allow_interspersed_args": False},
 )
 def execute(
-    target: Annotated[str, typer.Argument(metavar="TARGET", help="SLICE/ENDPOINT, or a node or switch.")],
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="SLICE/ENDPOINT, SLICE/CLIENT, or a node or switch.")],
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
 ) -> None:
     """Run a command as a tenant or on a node. Its streams and exit status are passed on."""

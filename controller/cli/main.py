@@ -12,6 +12,7 @@ from pqslice.controller.cli import (
     access,
     backups,
     bench,
+    clients,
     daemons,
     gateways,
     lab,
@@ -32,7 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-_DAILY = (topology, observing, slices, gateways, nodes, access)
+_DAILY = (topology, observing, slices, clients, gateways, nodes, access)
 for part in (*_DAILY, daemons, service, servers, backups, machine, lab, bench):
     app.add_typer(part.app)
 

@@ -1,16 +1,14 @@
 """`pqslice node`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from pqslice.common.errors import BadInput, PqsliceError, printable
 from pqslice.controller.cli import views
-from pqslice.controller.cli.access import hand_over
+from pqslice.controller.cli.access import TokenOutput, UsableFor, ask_for_token
 from pqslice.controller.cli.observing import ByState
 from pqslice.controller.cli.output import Timeout, Wait, Yes, confirm, examples, say, server, show, table
-from pqslice.controller.topology.units import parse_duration
 
 app = typer.Typer(name="node", help="A DPU or host that runs a controller.")
 
@@ -49,17 +47,11 @@ def show_node(name: Name) -> None:
 @app.command(epilog=examples("pqslice node token dpu-a | ssh dpu-a sudo pqslice join --token-file -"))
 def token(
     name: Name,
-    expires_in: Annotated[str, typer.Option(metavar="DURATION", help="How long it can be used.")] = "1h",
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write it to this file, for its owner alone.")
-    ] = None,
+    expires_in: UsableFor = "1h",
+    output: TokenOutput = None,
 ) -> None:
     """Make a token with which one machine can join, once, under this name."""
-    try:
-        seconds = parse_duration(expires_in)
-    except ValueError as error:
-        raise BadInput(f"--expires-in: {error}") from None
-    hand_over(server().call("POST", _path(name, "token"), expires_in=seconds).json(), output)
+    ask_for_token(_path(name, "token"), expires_in, output)
 
 
 @app.command(epilog=examples("pqslice node remove dpu-c", "pqslice node remove dpu-c --force --yes --wait"))

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from pqslice.common.errors import BadInput, Unavailable, printable
-from pqslice.controller.cli import gateways, views
+from pqslice.controller.cli import clients, gateways, views
 from pqslice.controller.cli.output import examples, invocation, note, say, server, show, table
 
 app = typer.Typer()
@@ -41,6 +41,11 @@ def status() -> None:
         views.tunnels(tunnels[:MOST_TUNNELS_SHOWN])
         if len(tunnels) > MOST_TUNNELS_SHOWN:
             say(f"and {len(tunnels) - MOST_TUNNELS_SHOWN} more; `pqslice tunnel list` shows all")
+        if edge := [each for entry in document["slices"] for each in entry.get("clients", {}).values()]:
+            say()
+            clients.as_table(sorted(edge, key=lambda each: each["state"] == "waiting")[:MOST_TUNNELS_SHOWN])
+            if len(edge) > MOST_TUNNELS_SHOWN:
+                say(f"and {len(edge) - MOST_TUNNELS_SHOWN} more; `pqslice client list` shows all")
         if outward := [each for entry in document["slices"] for each in entry.get("gateways", {}).values()]:
             say()
             gateways.as_table(outward)
@@ -117,6 +122,7 @@ def events(
             else:
                 about = [
                     event.get("slice"),
+                    event.get("name"),
                     *event.get("nodes", ()),
                     *(event.get(key) for key in ("state", "code", "epoch", "message")),
                 ]

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from pqslice.common.errors import BadInput, PqsliceError, printable
-from pqslice.controller.cli import gateways, views
+from pqslice.controller.cli import clients, gateways, views
 from pqslice.controller.cli.observing import ByNode, ByState, ByTenant
 from pqslice.controller.cli.output import Adopt, DryRun, Timeout, Wait, Yes, examples, progress, say, server, show
 
@@ -114,6 +114,9 @@ def show_slice(name: Name) -> None:
             say()
         views.endpoints(entry["status"]["endpoints"])
         say()
+        if edge := entry["status"].get("clients"):
+            clients.as_table(edge.values())
+            say()
         if outward := entry["status"].get("gateways"):
             gateways.as_table(outward.values())
             say()

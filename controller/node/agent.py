@@ -5,8 +5,9 @@ import contextlib
 import functools
 import logging
 import time
+from collections.abc import Callable
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from cryptography import x509
 
@@ -17,16 +18,19 @@ from pqslice.controller.node.channels import Channels
 from pqslice.controller.node.chassis import Chassis
 from pqslice.controller.node.data_path import DataPath
 from pqslice.controller.node.disk import Disk, Enrolment, Memory
+from pqslice.controller.node.door import Door
 from pqslice.controller.node.guarantees import Guarantees
 from pqslice.controller.node.prober import Probe, Prober
 from pqslice.controller.node.reporting import Reporter
 from pqslice.controller.node.server_link import ServerLinks
+from pqslice.controller.node.steering import Steering
 from pqslice.controller.node.switch import Switch
 from pqslice.controller.node.tunnels import Tunnels
 from pqslice.controller.node.watch import Repairs
 from pqslice.controller.protocol import Certified, Intent, Report, TraceReply, TraceRequest, Trouble
 from pqslice.controller.settings import Settings
 from pqslice.controller.topology.model import Node
+from pqslice.dpu.backend import Site
 from pqslice.dpu.links import Links, find_uplink
 from pqslice.pqc import certificates, psk
 from pqslice.pqc.tls import Endpoint
@@ -42,10 +46,11 @@ class Agent:
         self._settings, self._disk = settings, Disk.of(settings)
         self.identity, self.intent = self._disk.identity(), self._disk.load(Intent)
         self._endpoint = Endpoint(self._roots(), self.identity)
+        self._public_endpoint = Endpoint(self._roots(), self.identity, shows_root=True)
         self._version, self._highest_revision = version("pqslice"), self.intent.revision
         self._intents, self._nudge, self._repairs = Changes(), Nudge(), Repairs()
         self._path: DataPath | None = None
-        self._reporter: Reporter | None = None
+        self._findings: Callable[[], dict[str, Any]] = dict
         self._trouble = Trouble(code="starting", message="the controller is starting")
         self._servers = ServerLinks(self._endpoint, self)
         self._servers.follow(self.intent.servers or self._disk.load(Enrolment).servers)
@@ -70,8 +75,7 @@ class Agent:
         return page.render()
 
     def report(self) -> Report:
-        is_running = self._reporter and self._path and self._path.applied.facts
-        findings = self._reporter.findings() if self._reporter and is_running else {"trouble": self._trouble}
+        findings = self._findings() or {"trouble": self._trouble}
         unsaved = [f"cannot save its state: {why}" for _, why in self._disk.unsaved.values()]
         warnings = [
             *findings.pop("warnings", ()),
@@ -97,7 +101,11 @@ class Agent:
 
     def on_certificate(self, renewed: Certified) -> None:
         self.identity = self.identity.with_chain(certificates.from_pem(renewed.chain.encode()), self._endpoint.roots)
-        self._endpoint.use(self._roots(), self.identity)
+        self._use_credentials()
+
+    def _use_credentials(self) -> None:
+        for endpoint in (self._endpoint, self._public_endpoint):
+            endpoint.use(self._roots(), self.identity)
 
     def on_intent(self, message: Intent, earlier: Intent | None) -> Intent:
         # Each server sends its own copy. With one object for all, an unchanged slice is known at a glance.
@@ -114,7 +122,7 @@ class Agent:
         last, self.intent = self.intent, intent
         self._highest_revision = max(self._highest_revision, intent.revision)
         if intent.roots != last.roots:
-            self._endpoint.use(self._roots(), self.identity)
+            self._use_credentials()
         if intent.servers and intent.servers != last.servers:
             self._servers.follow(intent.servers)
         self._intents.announce()
@@ -139,6 +147,11 @@ class Agent:
             self._path.note_probe(probe)
         self._servers.report_soon()
 
+    def _on_client(self, slice_id: str) -> None:
+        if self._path:
+            self._path.news.add(slice_id)
+        self._nudge()
+
     async def _run_data_path(self) -> None:
         """Ends when OVS is lost or the node's own settings change. The next run adopts what this one leaves."""
         memory = self._disk.load(Memory)
@@ -151,36 +164,64 @@ class Agent:
             return self.intent if (self.intent.node or node, self.intent.ports) == (node, ports) else None
 
         async with contextlib.AsyncExitStack() as stack:
-            path = await self._open(stack, node, memory)
-            stack.callback(setattr, self, "_path", None)
-            self._path, self._reporter = path, Reporter(path, self._settings.run_dir)
+            prober = Prober(self._on_probe)
+            links, switch, site, memory = await self._open(stack, node, memory, prober)
+            stack.callback(setattr, self, "_findings", dict)
             self._trouble = Trouble(code="starting", message="the controller is starting")
+            if node.offload == "steer":
+                assert memory.backend, "`_open` has chosen it"
+                steering = Steering(
+                    self.identity.subject.name, node, memory.backend, links, switch, self._nudge, self._repairs
+                )
+                self._findings = lambda: dict(steering.findings)
+                await first_to_end(steering.run(current, self._servers.report_soon), switch.until_lost())
+                return
+            self._path = path = self._encrypting(stack, node, memory, prober, links, switch, site)
+            stack.callback(setattr, self, "_path", None)
+            self._findings = Reporter(path, self._settings.run_dir).findings
             await first_to_end(
                 path.run(current, self._servers.report_soon),
                 path.watch_backend(),
-                path.switch.until_lost(),
+                switch.until_lost(),
                 path.tunnels.keep_time(),
                 path.channels.run(),
-                path.prober.run(path.switch.openflow.send_frames),
+                path.door.run(),
+                prober.run(switch.openflow.send_frames),
             )
 
-    async def _open(self, stack: contextlib.AsyncExitStack, node: Node, memory: Memory) -> DataPath:
-        name, ports, settings = self.identity.subject.name, self.intent.ports, self._settings
+    async def _open(
+        self, stack: contextlib.AsyncExitStack, node: Node, memory: Memory, prober: Prober
+    ) -> tuple[Links, Switch, Site, Memory]:
+        ports, settings = self.intent.ports, self._settings
         links = await stack.enter_async_context(Links.open(self._nudge))
         uplink = find_uplink(await links.all(), node.address, node.uplink)
         kind, site = await backends.choose(node, settings), await backends.site_of(node, uplink.name, ports, settings)
-        prober = Prober(self._on_probe)
-        datapath = backends.DATAPATHS[kind]
         switch = await stack.enter_async_context(
-            Switch.open(settings.ovs_run_dir, datapath, ports.vxlan, links, self._nudge, prober.on_packet)
+            Switch.open(
+                settings.ovs_run_dir, backends.DATAPATHS[kind], ports.vxlan, links, self._nudge, prober.on_packet
+            )
         )
-        if memory.backend != kind:  # without a memory of their tags, no tunnel that is there can be adopted
+        # Without a memory of their tags no tunnel can be adopted, and a node that steers keeps none.
+        if memory.backend != kind or (node.offload == "steer" and memory.node != node):
             await switch.empty()
             await backends.clear(memory.backend or kind, site)
         if (memory.node, memory.backend) != (node, kind):
             memory = memory.model_copy(update={"node": node, "backend": kind})
             self._disk.save(memory)
-        backend = backends.make(kind, site)
+        return links, switch, site, memory
+
+    def _encrypting(
+        self,
+        stack: contextlib.AsyncExitStack,
+        node: Node,
+        memory: Memory,
+        prober: Prober,
+        links: Links,
+        switch: Switch,
+        site: Site,
+    ) -> DataPath:
+        name, ports, settings = self.identity.subject.name, self.intent.ports, self._settings
+        backend = backends.make(memory.backend, site)
         stack.push_async_callback(backend.close)
         tunnels = Tunnels(name, backend, self._nudge, functools.partial(psk.read, settings.node_dir / "psk"))
         address = str(node.control_address or node.address)
@@ -195,8 +236,9 @@ class Agent:
             backend=backend,
             tunnels=tunnels,
             channels=channels,
+            door=Door(ports.clients, self._public_endpoint, tunnels, self._servers.relay, self._on_client),
             prober=prober,
-            guarantees=Guarantees(uplink.name),
+            guarantees=Guarantees(site.uplink),
             nudge=self._nudge,
             repairs=self._repairs,
             chassis=Chassis(name, switch.bridge),

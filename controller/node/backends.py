@@ -12,6 +12,7 @@ from pqslice.dpu.backend import Backend, BackendError, Site
 from pqslice.dpu.engine_client import EngineBackend
 from pqslice.dpu.kernel.backend import KernelBackend
 from pqslice.dpu.kernel.support import kernel_problem
+from pqslice.dpu.roaming import WithRoaming
 from pqslice.dpu.selftest_record import card_drops_plaintext
 from pqslice.ovs.bridge import Datapath
 
@@ -40,11 +41,12 @@ async def site_of(node: Node, uplink: str, ports: Ports, settings: Settings) -> 
         esp_port=ports.esp,
         vxlan_port=ports.vxlan,
         run_dir=settings.run_dir,
+        roaming_port=ports.clients,
     )
 
 
 def make(kind: BackendKind | None, site: Site) -> Backend:
-    return KernelBackend(site) if kind == "kernel" else EngineBackend(site)
+    return WithRoaming(KernelBackend(site) if kind == "kernel" else EngineBackend(site), site)
 
 
 async def clear(kind: BackendKind | None, site: Site) -> None:

@@ -6,13 +6,12 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
-from pqslice.common import codec
 from pqslice.common.errors import PqsliceError, cause
 from pqslice.common.listener import listen
 from pqslice.common.tasks import EXPECTED, first_to_end, keep_trying
+from pqslice.controller.node.conversation import converse
 from pqslice.controller.node.tunnels import Tunnels
-from pqslice.controller.protocol import HEARTBEAT, SILENCE, Peer
-from pqslice.pqc import messages
+from pqslice.controller.protocol import Peer
 from pqslice.pqc.tls import Channel, ChannelError, Endpoint
 
 log = logging.getLogger(__name__)
@@ -109,30 +108,13 @@ class Channels:
             self._changed()
 
     async def _converse(self, peer: str, channel: Channel) -> None:
+        def greeted() -> None:
+            log.info("channel open", extra={"peer": peer})
+            self._open[peer] = channel
+            self._changed()
+
         try:
-            await self._tunnels.handle_channel(peer, channel)
-            await first_to_end(self._listen(peer, channel), self._ping(channel))
+            await converse(self._tunnels, peer, channel, self._endpoint, greeted)
         finally:
             if self._open.get(peer) is channel:
                 del self._open[peer]
-            await self._tunnels.handle_channel_end(peer, channel)
-
-    async def _listen(self, peer: str, channel: Channel) -> NoReturn:
-        while True:
-            async with asyncio.timeout(SILENCE):
-                await channel.drain()  # a peer that does not read cannot make us queue without end
-                batch = [*filter(None, map(messages.decode, await channel.receive_batch(messages.LONGEST_MESSAGE)))]
-            # Shielded: the end of this channel must not cut a list of actions short.
-            await asyncio.shield(self._tunnels.handle_messages(peer, channel, batch))
-            if batch and isinstance(batch[0], messages.Hello):
-                log.info("channel open", extra={"peer": peer})
-                self._open[peer] = channel
-                self._changed()
-            if channel.peer and channel.peer.root not in self._endpoint.roots:
-                raise ChannelError("its certificate is from a CA that was retired")
-            await asyncio.sleep(0)  # reading what is already there does not yield
-
-    async def _ping(self, channel: Channel) -> NoReturn:
-        while True:
-            await asyncio.sleep(HEARTBEAT)
-            channel.send(codec.encode(messages.Ping()))

@@ -14,20 +14,20 @@ from pqslice.controller.node import wanted
 from pqslice.controller.node.channels import Channels
 from pqslice.controller.node.chassis import Chassis
 from pqslice.controller.node.disk import Disk, Memory
+from pqslice.controller.node.door import Door
 from pqslice.controller.node.guarantees import Guarantees
 from pqslice.controller.node.laying_out import Inputs, Laid, Layouts
 from pqslice.controller.node.placement import Machine, Placement, place, slices_using
 from pqslice.controller.node.prober import Probe, Prober
+from pqslice.controller.node.survey import survey
 from pqslice.controller.node.switch import Switch
 from pqslice.controller.node.tunnels import Tunnels
 from pqslice.controller.node.wanted import TunnelId, WantedTunnel
 from pqslice.controller.node.watch import Repairs, Rhythm
 from pqslice.controller.protocol import Facts, Intent, Trouble
 from pqslice.controller.topology.model import Node
-from pqslice.dpu import devlink
 from pqslice.dpu.backend import Backend, BackendError, Capability, Forwarding
-from pqslice.dpu.links import Links, find_uplink
-from pqslice.dpu.representors import detect_mode, find_representors, vf_order
+from pqslice.dpu.links import Links
 from pqslice.ovs.bridge import Port
 
 log = logging.getLogger(__name__)
@@ -70,6 +70,7 @@ class DataPath:
     backend: Backend
     tunnels: Tunnels
     channels: Channels
+    door: Door
     guarantees: Guarantees
     prober: Prober
     nudge: Nudge
@@ -130,8 +131,9 @@ class DataPath:
             await self._inspect()
         await self._be_a_chassis(intent, machine)
         await self.guarantees.apply(intent, self.memory, placement, self.capability.offload == "packet")
-        tunnels = self._planner.tunnels(intent, self.memory, self.guarantees.queued)
+        tunnels = self._planner.tunnels(intent, self.memory, self.guarantees.queued, self.door.narrow)
         self.channels.set_peers(intent.peers)
+        self.door.follow(intent, self.memory)
 
         # Flows go in only for tunnels that have keys, and come out before their SAs do.
         looked_at = self._lay_out(plan, tunnels, placement, port_problems)
@@ -139,9 +141,7 @@ class DataPath:
         await self.switch.program({key: each.whole for key, each in laid.items()}, plan.meters)
         keyed = {key: [TunnelId(key, peer) for peer in laid[key].tunnels] if key in laid else [] for key in looked_at}
         self.prober.watch({key: {each: tunnels[each].tunnel for each in ids} for key, ids in keyed.items()})
-        await self.switch.detach(
-            placement, plan.carriers, machine.representors.values() if facts.mode != "host" else ()
-        )
+        await self.switch.detach(placement, plan.carriers, machine)
         await self._place_addresses(intent, machine)
         if self.capability.offload == "packet" and self._has_dropped_flows(last, tunnels, looked_at):
             await self.switch.purge()  # the card's copy of a flow outlasts the flow by a moment
@@ -169,36 +169,16 @@ class DataPath:
     @staticmethod
     def _has_dropped_flows(last: Applied, tunnels: Mapping[TunnelId, WantedTunnel], slices: list[str]) -> bool:
         """For a tunnel that is about to leave the backend, also to come back under another tag."""
-        had = (
-            (TunnelId(key, peer), place)
-            for key in slices
-            if key in last.laid
-            for peer, place in last.laid[key].tunnels.items()
-        )
-        return any(each not in tunnels or tunnels[each].tunnel.tag != place.tag for each, place in had)
+        laid = (last.laid[key].whole for key in slices if key in last.laid)
+        had = {place.tag for part in laid for place in (*part.tunnels, *part.clients)}
+        return bool(had and had - {each.tunnel.tag for each in tunnels.values()})
 
     async def _survey(self, intent: Intent) -> tuple[Machine, Facts]:
-        links = await self.links.all()
-        uplink = find_uplink(links, self.node.address, self.node.uplink)
-        mode = detect_mode(links, uplink) if self.node.mode == "auto" else self.node.mode
-        # Without an e-switch there are no representors to find, whatever the mode says.
-        representors = find_representors(links, uplink, mode if uplink.switch_id else "host")
         assert self.memory.backend, "it is chosen before the data path is made"
-        facts = Facts(
-            backend=self.memory.backend,
-            uplink=uplink.name,
-            uplink_mtu=uplink.mtu,
-            mode=mode,
-            vfs=sorted(representors, key=vf_order) if uplink.switch_id else [],
-            max_tunnels=self.capability.max_tunnels,
-            chassis=self.chassis.settings.name,
-        )
-        last = self.applied.machine
-        if last and last.representors == representors and intent is self.applied.intent:  # a new MAC sends no event
-            functions = last.functions
-        else:
-            functions = await devlink.ports_with_macs(uplink.name) if uplink.switch_id else {}
-        return Machine(links, uplink, representors, self.switch.bridge.ports, functions), facts
+        recent = self.applied.machine if intent is self.applied.intent else None
+        machine, facts = await survey(self.node, self.memory.backend, self.links, self.switch.bridge, recent)
+        own = {"max_tunnels": self.capability.max_tunnels, "chassis": self.chassis.settings.name}
+        return machine, facts.model_copy(update=own)
 
     async def _be_a_chassis(self, intent: Intent, machine: Machine) -> None:
         indexes = {name: link.index for name, link in machine.links.items()} if intent.fence else {}

@@ -1,4 +1,4 @@
-"""What a node keeps on disk. None of it is a traffic key."""
+"""What a node or client keeps on disk. None of it is a traffic key."""
 
 import itertools
 import json
@@ -12,6 +12,7 @@ from pqslice.common import formats
 from pqslice.common.derived import Derived
 from pqslice.common.errors import PqsliceError, cause
 from pqslice.common.files import write_private
+from pqslice.controller.edge.messages import Admission
 from pqslice.controller.protocol import BackendKind, Intent, Record, SliceIntent
 from pqslice.controller.settings import Settings
 from pqslice.controller.topology.model import Node
@@ -22,6 +23,15 @@ Saved = TypeVar("Saved", bound=BaseModel)
 
 class Enrolment(Record):
     servers: list[str] = []
+
+
+class Acquaintance(Record):
+    """What an edge client knows of its gateway."""
+
+    gateway: str = ""
+    fingerprint: str = ""
+    token: str = ""  # the id of the one that it enrolled with
+    admission: Admission | None = None  # the last, so that the slice's routes stand before the gateway answers
 
 
 class Numbers(Record):
@@ -55,8 +65,13 @@ class Memory(Record):
     overlay_devices: list[str] = []  # for the fence, at a boot
 
 
-FILES: Mapping[type[BaseModel], str] = {Enrolment: "enrolment.json", Intent: "intent.json", Memory: "memory.json"}
-MIGRATIONS: Mapping[type[BaseModel], formats.Steps] = {Enrolment: (), Intent: (), Memory: ()}
+FILES: Mapping[type[BaseModel], str] = {
+    Enrolment: "enrolment.json",
+    Intent: "intent.json",
+    Memory: "memory.json",
+    Acquaintance: "gateway.json",
+}
+MIGRATIONS: Mapping[type[BaseModel], formats.Steps] = {Enrolment: (), Intent: (), Memory: (), Acquaintance: ()}
 
 
 class Disk:

@@ -27,7 +27,11 @@ class Guarantees:
         if self._done and all(map(operator.is_, self._done, inputs)) and time.monotonic() < self._good_until:
             return
         numbers = memory.slices.given
-        rates = {numbers[each]: part.bandwidth.guaranteed or 0 for each, part in intent.slices.items() if part.tunnels}
+        rates = {
+            numbers[each]: part.bandwidth.guaranteed or 0
+            for each, part in intent.slices.items()
+            if part.tunnels or part.edge
+        }
         self.problem, self.queued, self._done, self._good_until = "", False, inputs, math.inf
         try:
             # Offloaded packets never meet a queue of the kernel's.

@@ -19,7 +19,7 @@ from pqslice.pqc.suite import Algorithms
 
 async def join(disk: Disk, token: JoinToken, replace: bool, chosen: Algorithms | None = None) -> bool:
     """Returns whether anything changed. Without a choice, a node that has joined before keeps its algorithms."""
-    present = _present_algorithms(disk)
+    present = present_algorithms(disk)
     algorithms = chosen or present or Algorithms()
     if disk.identity_file.exists() and not replace:
         identity = disk.identity()
@@ -32,7 +32,7 @@ async def join(disk: Disk, token: JoinToken, replace: bool, chosen: Algorithms |
         raise BadInput(f"this node is already {identity.subject.name} in {where} deployment; --replace enrols it anew")
     # Kept until the certificate is saved, so that a join that was cut short can be repeated with its spent token.
     draft = disk.directory / "joining.pem"
-    keys = _drafted(draft, algorithms)
+    keys = drafted(draft, algorithms)
     reply = await _ask(token, Join(token=token.credential, request=keys.request()))
     if not isinstance(reply, Certified):
         raise PqsliceError(f"the server refused: {printable(reply.reason, 300) if isinstance(reply, Refused) else ''}")
@@ -48,13 +48,13 @@ async def join(disk: Disk, token: JoinToken, replace: bool, chosen: Algorithms |
     return True
 
 
-def _present_algorithms(disk: Disk) -> Algorithms | None:
+def present_algorithms(disk: Disk) -> Algorithms | None:
     with contextlib.suppress(PqsliceError):  # --replace is also the cure for a damaged file
         return PublicKeys.of(disk.identity().chain[0]).algorithms
     return None
 
 
-def _drafted(draft: Path, algorithms: Algorithms) -> PrivateKeys:
+def drafted(draft: Path, algorithms: Algorithms) -> PrivateKeys:
     if draft.exists() and (keys := PrivateKeys.from_pem(Secret(draft.read_bytes()))).public.algorithms == algorithms:
         return keys
     keys = PrivateKeys.generate(algorithms)

@@ -25,6 +25,7 @@ class Inputs:
 class Laid:
     endpoints: Mapping[str, layout.Endpoint]
     tunnels: Mapping[str, layout.Tunnel]  # by peer; only those that have keys
+    clients: Mapping[str, layout.Client]  # by name; the same
     whole: layout.Slice
 
 
@@ -47,15 +48,19 @@ class Layouts:
             }
             if part.localnet and (patch := now.endpoint_ports.get(part.localnet.name)):
                 endpoints[wanted.LOCALNET] = layout.Endpoint(patch, part.localnet.tag)  # OVN has checked the sources
-            tunnels = {peer: now.tunnels[TunnelId(slice_id, peer)] for peer in part.tunnels}
-            by_peer = {
-                peer: wanted.tunnel_layout(each, keyed[each.tunnel.tag], now.memory, now.carrier_ports)
-                for peer, each in tunnels.items()
-                if each.tunnel.tag in keyed
+            by_peer = {peer: found for peer in part.tunnels if (found := with_keys(TunnelId(slice_id, peer)))}
+            clients = {
+                name: wanted.client_layout(client, found)
+                for name, (tunnel_id, client) in wanted.clients_of(slice_id, part).items()
+                if (found := with_keys(tunnel_id))
             }
-            return Laid(
-                endpoints, by_peer, wanted.slice_layout(part, endpoints, by_peer, now.memory.slices.given[slice_id])
-            )
+            whole = wanted.slice_layout(part, endpoints, by_peer, clients, now.memory.slices.given[slice_id])
+            return Laid(endpoints, by_peer, clients, whole)
+
+        def with_keys(tunnel_id: TunnelId) -> layout.Tunnel | None:
+            tunnel = now.tunnels[tunnel_id]
+            keys = keyed.get(tunnel.tunnel.tag)
+            return wanted.tunnel_layout(tunnel, keys, now.memory, now.carrier_ports) if keys else None
 
         last, self._last = self._last or now, now
         moved = [each.slice for each in changed_keys(last.tunnels, now.tunnels)]

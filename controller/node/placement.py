@@ -18,6 +18,12 @@ class Machine:
     representors: Mapping[str, Link]
     ovs_ports: Mapping[str, Attached]
     functions: Mapping[str, DevlinkPort] = field(default_factory=dict)  # by representor
+    is_host: bool = False
+
+    @property
+    def spare(self) -> Collection[Link]:
+        """Ports that lead to a VF, whether or not it is in use."""
+        return () if self.is_host else self.representors.values()
 
 
 @dataclass
@@ -36,6 +42,11 @@ def place(intent: Intent, machine: Machine) -> Placement:
         for endpoint in part.endpoints.values():
             if endpoint.port not in widest or widest[endpoint.port][0] < part.mtu:
                 widest[endpoint.port] = part.mtu, endpoint
+    return place_ports(widest, machine)
+
+
+def place_ports(widest: Mapping[str, tuple[int, Endpoint]], machine: Machine) -> Placement:
+    """Each port comes with the MTU that it needs, and an endpoint that uses it."""
     placement, asked_as = Placement(), dict[str, str]()
     for port, (mtu, endpoint) in widest.items():
         found = _interface(endpoint, machine)
@@ -61,6 +72,20 @@ def slices_using(ports: Collection[str], intent: Intent) -> list[str]:
         if (part.localnet and part.localnet.name in ports)
         or any(each.port in ports for each in part.endpoints.values())
     ]
+
+
+def port_report(
+    port: str, placement: Placement, problems: Mapping[str, str], machine: Machine | None
+) -> EndpointReport:
+    """`problems` are those of attaching, by interface."""
+    if port in placement.unplaced:
+        return placement.unplaced[port]
+    interface = placement.interfaces[port]
+    if problem := problems.get(interface):
+        return EndpointReport(state="down", reason=problem, interface=interface)
+    function = machine.functions.get(interface) if machine else None
+    pci, mac = (function.pci, function.mac) if function else ("", "")
+    return EndpointReport(state="up", interface=interface, pci=pci, mac=mac)
 
 
 def _down(reason: str) -> EndpointReport:

@@ -8,8 +8,9 @@ from typing import Any
 from pqslice.common.derived import Derived
 from pqslice.controller.gateways import reports
 from pqslice.controller.node.data_path import DataPath
-from pqslice.controller.node.wanted import LOCALNET, TunnelId, WantedTunnel
-from pqslice.controller.protocol import EndpointReport, SliceIntent, SliceReport, Trouble, TunnelReport
+from pqslice.controller.node.placement import port_report
+from pqslice.controller.node.wanted import LOCALNET, TunnelId, clients_of
+from pqslice.controller.protocol import ClientReport, EndpointReport, SliceIntent, SliceReport, Trouble, TunnelReport
 from pqslice.controller.topology.gateways import port_of
 from pqslice.controller.topology.units import format_duration
 
@@ -24,8 +25,10 @@ class Reporter:
         self._drops: tuple[object, dict[int, dict[str, int]]] = None, {}
 
     def findings(self) -> dict[str, Any]:
-        """The fields of a `Report`."""
+        """The fields of a `Report`; none before the first pass."""
         path = self._path
+        if not path.applied.facts:
+            return {}
         applied, channels, state = path.applied, path.channels.problems, path.tunnels.state
         drops, news, path.news = self._drops_by_vni(), path.news, set()
         gateways = reports.read(self._run_dir)
@@ -37,10 +40,12 @@ class Reporter:
             metered = path.meter_drops.get(applied.memory.slices.given[slice_id])
             ids = [TunnelId(slice_id, peer) for peer in part.tunnels]
             return SliceReport(
-                endpoints={name: _endpoint(path, each.port) for name, each in part.endpoints.items()},
-                tunnels={
-                    each.peer: _tunnel(path, each, applied.tunnels[each], channels.get(each.peer, "")) for each in ids
+                endpoints={
+                    name: port_report(each.port, applied.placement, applied.port_problems, applied.machine)
+                    for name, each in part.endpoints.items()
                 },
+                tunnels={each.peer: _to_node(path, each, channels.get(each.peer, "")) for each in ids},
+                clients={name: _to_client(path, each) for name, (each, _) in clients_of(slice_id, part).items()},
                 localnet=_localnet(path, slice_id) if part.localnet else None,
                 gateways={name: found for name in part.gateways if (found := gateways.get(port_of(slice_id, name)))},
                 drops=drops.get(part.vni, {}) | ({} if metered is None else {"over_max": metered}),
@@ -50,6 +55,7 @@ class Reporter:
         context = path.trouble, channels, path.tunnels.read_at, applied.port_problems, path.chassis.trouble, functions
         self._slices.update(applied.intent.slices, of_slice, context, news)
         warnings = [Trouble(code=code, message=message) for code, message in path.capability.warnings]
+        warnings += [Trouble(code="clients_port", message=path.door.problem)] if path.door.problem else []
         return {
             "applied_generation": applied.intent.generation,
             "applied_revision": applied.intent.revision,
@@ -75,18 +81,6 @@ class Reporter:
         return self._drops[1]
 
 
-def _endpoint(path: DataPath, port: str) -> EndpointReport:
-    applied = path.applied
-    if port in applied.placement.unplaced:
-        return applied.placement.unplaced[port]
-    interface = applied.placement.interfaces[port]
-    if problem := applied.port_problems.get(interface):
-        return EndpointReport(state="down", reason=problem, interface=interface)
-    function = applied.machine.functions.get(interface) if applied.machine else None
-    pci, mac = (function.pci, function.mac) if function else ("", "")
-    return EndpointReport(state="up", interface=interface, pci=pci, mac=mac)
-
-
 def _localnet(path: DataPath, slice_id: str) -> EndpointReport:
     if path.chassis.trouble:
         return EndpointReport(state="down", reason=path.chassis.trouble.message)
@@ -95,13 +89,42 @@ def _localnet(path: DataPath, slice_id: str) -> EndpointReport:
     return EndpointReport(state="up")
 
 
-def _tunnel(path: DataPath, tunnel_id: TunnelId, wanted: WantedTunnel, channel_problem: str) -> TunnelReport:
-    tunnel, history = wanted.tunnel, path.tunnels.history[tunnel_id]
-    keyed, exchange = path.tunnels.keyed.get(tunnel.tag), path.tunnels.exchange_of(tunnel_id)
-    state, probe = path.tunnels.state.tunnels.get(tunnel.tag), path.prober.probes.get(tunnel.tag)
-    obstacle = path.tunnels.refused.get(tunnel_id) or (exchange.problem if exchange else "")
-    obstacle = f"no channel to {tunnel_id.peer}: {channel_problem}" if channel_problem else obstacle
-    trouble = None
+def _to_node(path: DataPath, tunnel_id: TunnelId, channel_problem: str) -> TunnelReport:
+    tunnel = path.applied.tunnels[tunnel_id].tunnel
+    probe, unproven = path.prober.probes.get(tunnel.tag), None
+    if not probe or not (probe.answered or probe.is_lost):
+        unproven = Trouble(code="starting", message="waiting for the first probe")
+    elif not probe.passes:
+        unproven = Trouble(code="probe_lost", message=f"probes of {tunnel.mtu} bytes do not come back")
+    return _tunnel(path, tunnel_id, channel_problem and f"no channel to {tunnel_id.peer}: {channel_problem}", unproven)
+
+
+def _to_client(path: DataPath, tunnel_id: TunnelId) -> ClientReport:
+    """The client sends the probes, since only it can open a way through NAT."""
+    visit, state = (
+        path.door.visits.get(tunnel_id),
+        path.tunnels.state.tunnels.get(path.applied.tunnels[tunnel_id].tunnel.tag),
+    )
+    standing, unproven = visit and visit.standing, None
+    if not visit:
+        unproven = Trouble(code="away", message=path.door.farewells.get(tunnel_id, ""))
+    elif not (standing and standing.path_mtu):
+        unproven = Trouble(code="starting", message="waiting for one of its probes to come back")
+    found = _tunnel(path, tunnel_id, "", unproven)
+    return ClientReport(
+        **dict(found) | ({} if visit else {"trouble": unproven}),
+        **standing.model_dump(include={"version", "backend", "path_mtu"}) if standing else {},
+        is_connected=visit is not None,
+        heard_from=(state and state.heard_from) or (visit.address if visit else ""),
+    )
+
+
+def _tunnel(path: DataPath, tunnel_id: TunnelId, cut_off: str, unproven: Trouble | None) -> TunnelReport:
+    wanted, history = path.applied.tunnels[tunnel_id], path.tunnels.history[tunnel_id]
+    tunnel, exchange = wanted.tunnel, path.tunnels.exchange_of(tunnel_id)
+    keyed, state = path.tunnels.keyed.get(tunnel.tag), path.tunnels.state.tunnels.get(tunnel.tag)
+    obstacle = cut_off or path.tunnels.refused.get(tunnel_id) or (exchange.problem if exchange else "")
+    trouble = unproven
     if path.trouble:
         trouble = path.trouble
     elif keyed is None:
@@ -109,10 +132,6 @@ def _tunnel(path: DataPath, tunnel_id: TunnelId, wanted: WantedTunnel, channel_p
     elif time.monotonic() >= keyed.since + wanted.expire:
         late = f"no rekey succeeded for {format_duration(wanted.expire)}"
         trouble = Trouble(code="expired", message=f"{late}: {obstacle}" if obstacle else late)
-    elif not probe or not (probe.answered or probe.is_lost):
-        trouble = Trouble(code="starting", message="waiting for the first probe")
-    elif not probe.passes:
-        trouble = Trouble(code="probe_lost", message=f"probes of {tunnel.mtu} bytes do not come back")
     history.ever_up |= trouble is None
     terms = (exchange and exchange.last_terms) or wanted.policy.terms
     return TunnelReport(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections.abc import Iterable
 from typing import NoReturn, Protocol
@@ -11,11 +12,12 @@ from pqslice.common.codec import ProtocolError
 from pqslice.common.errors import PqsliceError, printable
 from pqslice.common.tasks import Allowance, Nudge, first_to_end, keep_trying
 from pqslice.controller import protocol
-from pqslice.controller.protocol import Certified, Intent, Refused, Report, TraceReply, TraceRequest
+from pqslice.controller.protocol import Certified, Enrol, Enrolled, Intent, Refused, Report, TraceReply, TraceRequest
 from pqslice.controller.settings import NODE_PORT, host_and_port
 from pqslice.pqc.tls import Channel, Endpoint, Untimely
 
 GLANCE = 0.05
+RELAY_TIMEOUT = 10
 REPORTING_SHARE, REPORTING_BURST = 0.2, 0.5  # of the node's time, and in seconds
 
 
@@ -52,6 +54,14 @@ class ServerLinks:
         for link in self._links.values():
             link.report_soon()
 
+    async def relay(self, request: Enrol) -> Certified | Refused:
+        """For a client, which can reach no server itself."""
+        for link in list(self._links.values()):
+            with contextlib.suppress(TimeoutError):
+                if answer := await link.relay(request):
+                    return answer
+        return Refused(reason="the gateway has no server to ask; try again when `pqslice status` shows it up")
+
     async def run(self) -> NoReturn:
         tasks: dict[str, asyncio.Task[NoReturn]] = {}
         try:
@@ -78,6 +88,20 @@ class _Link:
         self._server, self._endpoint, self._node = server, endpoint, node
         self.report_soon = Nudge()
         self.has_failed = False
+        self._channel: Channel | None = None
+        self._relayed: dict[int, asyncio.Future[Certified | Refused]] = {}
+        self._relay_ids = itertools.count()
+
+    async def relay(self, request: Enrol) -> Certified | Refused | None:
+        if self._channel is None:
+            return None
+        number = next(self._relay_ids)
+        self._relayed[number] = asyncio.get_running_loop().create_future()
+        try:
+            protocol.send(self._channel, request.model_copy(update={"id": number}))
+            return await asyncio.wait_for(self._relayed[number], RELAY_TIMEOUT)
+        finally:
+            del self._relayed[number]
 
     async def run(self) -> NoReturn:
         await keep_trying(f"server {self._server}", self._converse, lambda _: setattr(self, "has_failed", True))
@@ -89,10 +113,13 @@ class _Link:
         channel = await self._endpoint.connect(*host_and_port(self._server, NODE_PORT), "server", farewell=farewell)
         with contextlib.closing(channel):
             try:
+                self._channel = channel
                 await first_to_end(self._listen(channel), self._tell(channel))
             except ProtocolError as error:
                 protocol.send(channel, Refused(reason=f"it cannot follow this server: {error}"))
                 raise
+            finally:
+                self._channel = None
 
     async def _listen(self, channel: Channel) -> None:
         """Returns to call again with a new certificate."""
@@ -104,6 +131,8 @@ class _Link:
                 case Certified():
                     self._node.on_certificate(message)
                     return
+                case Enrolled() if (waiting := self._relayed.get(message.id)) and not waiting.done():
+                    waiting.set_result(message.answer)
                 case TraceRequest():
                     protocol.send(channel, await self._node.on_trace(message))
                 case Refused():

@@ -1,15 +1,15 @@
 """Applies ports, meters and flows to the bridge, in an order that never lets a frame into the wrong slice."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 
 from pqslice.common.derived import Derived
 from pqslice.common.errors import PqsliceError
 from pqslice.common.tasks import first_to_end
-from pqslice.controller.node.placement import Placement
-from pqslice.dpu.engine_client import TRUNK
-from pqslice.dpu.links import Link, Links
+from pqslice.controller.node.placement import Machine, Placement
+from pqslice.dpu.engine_client import ROAMING_TRUNK, TRUNK
+from pqslice.dpu.links import Links
 from pqslice.ovs import layout, pipeline, shield
 from pqslice.ovs.bridge import BRIDGE, Bridge, Datapath, Port
 from pqslice.ovs.flow_table import FlowTable, Inspection
@@ -82,21 +82,21 @@ class Switch:
                 problems[name] = str(error)
         return problems
 
-    async def detach(self, placement: Placement, carriers: Mapping[str, Port], spare: Iterable[Link]) -> None:
-        """Removes the ports that no flow uses now. They and the `spare` ones go down, to keep tenants off the node."""
+    async def detach(self, placement: Placement, carriers: Mapping[str, Port], machine: Machine) -> None:
+        """Removes the ports that no flow uses now. They and the spare VFs' go down, to keep tenants off the node."""
         own = self.bridge.own_ports
         leaving = own.keys() - placement.ports.keys() - carriers.keys()
         links = await self._links.all()
-        idle = {link.name for link in spare if link.name not in self.bridge.ports and not link.master}
+        idle = {link.name for link in machine.spare if link.name not in self.bridge.ports and not link.master}
         for name in idle | {name for name in leaving if not own[name].port.type}:
-            if name in links:
+            if name in links and name != machine.uplink.name:  # a node that steered has that in the bridge
                 await self._links.set(links[name], up=False)
         await self.bridge.remove_ports(leaving)
         await self._shield(set(placement.mtus))
 
     async def _shield(self, ports: set[str]) -> None:
         links = await self._links.all()
-        present = {name: links[name].index for name in ports | {TRUNK} if name in links}
+        present = {name: links[name].index for name in ports | {TRUNK, ROAMING_TRUNK} if name in links}
         is_in_userspace = self.bridge.datapath == "netdev"
         if present != self._silenced:
             for name in present:

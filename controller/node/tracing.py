@@ -5,6 +5,7 @@ from pqslice.controller.node.data_path import DataPath
 from pqslice.controller.node.wanted import LOCALNET
 from pqslice.controller.protocol import TraceReply, TraceRequest
 from pqslice.controller.topology.model import Endpoint
+from pqslice.ovs import layout
 from pqslice.ovs import trace as ovs_trace
 
 _CAUSES = {
@@ -21,6 +22,7 @@ async def trace(path: DataPath, request: TraceRequest) -> TraceReply:
     laid = applied.laid.get(request.slice)
     entry = laid and (
         laid.endpoints.get(LOCALNET if request.from_ovn else request.endpoint or "")
+        or laid.clients.get(request.endpoint or "")
         or laid.tunnels.get(request.peer or "")
     )
     if not laid or not entry:
@@ -31,7 +33,8 @@ async def trace(path: DataPath, request: TraceRequest) -> TraceReply:
         found = await ovs_trace.follow(path.switch.run_dir, vni, entry, _ping(request.source, request.destination))
     except PqsliceError as error:
         return TraceReply(id=request.id, dropped=f"it cannot be traced: {error}")
-    endpoints = [name for name, place in laid.endpoints.items() if place.id in found.places]
+    local: dict[str, layout.Endpoint | layout.Client] = {**laid.endpoints, **laid.clients}
+    endpoints = [name for name, place in local.items() if place.id in found.places]
     peers = [peer for peer, place in laid.tunnels.items() if place.id in found.places]
     causes = [_CAUSES[cause] for cause in path.switch.flows.drop_causes(found.cookies) if cause in _CAUSES]
     named, into_ovn = [name for name in endpoints if name != LOCALNET], LOCALNET in endpoints

@@ -122,6 +122,9 @@ class Tunnels:
                     self.history.pop(tunnel_id, None)
             await self._remove_all_but({each.tunnel.tag: each.tunnel.route for each in wanted.values()})
             await _in_batches([each for each in changed if each in wanted], self._set_up)
+            self._keyings = {
+                peer: each for peer, each in self._keyings.items() if each.tunnels or peer in self._channels
+            }
             for keying in self._keyings.values():
                 keying.revision = revision
             self._news.update(each.slice for each in changed)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from ipaddress import ip_interface, ip_network
 from typing import NamedTuple
 
-from pqslice.common.derived import Derived
+from pqslice.common.derived import Derived, changed_keys
 from pqslice.controller.node.disk import Memory
-from pqslice.controller.protocol import Intent, Peer, SliceIntent
-from pqslice.controller.topology.model import Endpoint, Node
+from pqslice.controller.protocol import ClientIntent, Intent, Peer, SliceIntent, client_id
+from pqslice.controller.topology.model import Endpoint, Node, Security
 from pqslice.dpu import shaping
 from pqslice.dpu.backend import TAGS, Route, Tunnel, mark_of
-from pqslice.dpu.engine_client import TRUNK, TRUNK_MTU
+from pqslice.dpu.engine_client import ROAMING_TRUNK, TRUNK, TRUNK_MTU
 from pqslice.dpu.links import Interface
 from pqslice.ovs import layout
 from pqslice.ovs.bridge import Port
@@ -27,6 +27,16 @@ HIGHEST_VNI = (1 << 24) - 1
 class TunnelId(NamedTuple):
     slice: str
     peer: str
+
+
+def client_peer(name_in_certificate: str) -> str:
+    """It sorts after any node's name, so the gateway starts every exchange."""
+    return f"~{name_in_certificate}"
+
+
+def clients_of(slice_id: str, part: SliceIntent) -> dict[str, tuple[TunnelId, ClientIntent]]:
+    clients = part.edge.clients.items() if part.edge else ()
+    return {name: (TunnelId(slice_id, client_peer(client_id(slice_id, name))), each) for name, each in clients}
 
 
 @dataclass(frozen=True)
@@ -54,30 +64,40 @@ class Planner:
         self._addresses = Derived[str, SliceIntent, frozenset[Interface]]()
         self._all: dict[TunnelId, WantedTunnel] = {}
         self._all_addresses = frozenset[Interface]()
+        self._narrow: Mapping[TunnelId, int] = {}
 
     def remember(self, intent: Intent, memory: Memory) -> Memory:
         """Gives new tunnels their tags. The same object comes back if nothing is new."""
-        self._routes.update(intent.slices, lambda key, part: _routes(key, part, intent.peers), intent.peers)
+
+        def of_slice(slice_id: str, part: SliceIntent) -> dict[str, tuple[TunnelId, Route]]:
+            return _routes(slice_id, part, intent.peers, memory)
+
+        self._routes.update(intent.slices, of_slice, intent.peers)
         tags = memory.tags.assign({name: None for routes in self._routes.values.values() for name in routes}, TAGS)
         slices = memory.slices.assign(intent.slices, SLICE_NUMBERS)
         is_same = tags is memory.tags and slices is memory.slices
         return memory if is_same else memory.model_copy(update={"tags": tags, "slices": slices})
 
-    def tunnels(self, intent: Intent, memory: Memory, queued: bool) -> Mapping[TunnelId, WantedTunnel]:
-        """After `remember`."""
+    def tunnels(
+        self, intent: Intent, memory: Memory, queued: bool, narrow: Mapping[TunnelId, int] = {}
+    ) -> Mapping[TunnelId, WantedTunnel]:
+        """After `remember`. `narrow` has what clients' paths carry, where that is less than the slice's MTU."""
 
         def of_slice(slice_id: str, part: SliceIntent) -> dict[TunnelId, WantedTunnel]:
             priority = shaping.priority_of(memory.slices.given[slice_id]) if queued else 0
             return {
                 tunnel_id: _wanted(
                     part,
-                    Tunnel(memory.tags.given[name], part.vni, route, part.mtu, part.dscp, priority),
+                    Tunnel(
+                        memory.tags.given[name], part.vni, route, part.mtu, part.dscp, priority, narrow.get(tunnel_id)
+                    ),
                     self._name < tunnel_id.peer,
                 )
                 for name, (tunnel_id, route) in self._routes.values[slice_id].items()
             }
 
-        if self._tunnels.update(intent.slices, of_slice, (intent.peers, queued)):
+        narrowed, self._narrow = [each.slice for each in changed_keys(self._narrow, narrow)], narrow
+        if self._tunnels.update(intent.slices, of_slice, (intent.peers, queued), narrowed):
             self._all = {key: each for tunnels in self._tunnels.values.values() for key, each in tunnels.items()}
         return self._all
 
@@ -92,38 +112,64 @@ class Planner:
         return self._all_addresses
 
 
-def _routes(slice_id: str, part: SliceIntent, peers: Mapping[str, Peer]) -> dict[str, tuple[TunnelId, Route]]:
+def _routes(
+    slice_id: str, part: SliceIntent, peers: Mapping[str, Peer], memory: Memory
+) -> dict[str, tuple[TunnelId, Route]]:
     """By a name that has all that SAs are bound to. If any of it changes, this is another tunnel with another tag."""
-    routes = {}
-    for peer, remote in part.tunnels.items():
-        route = Route(part.address, remote.address, peers[peer].encapsulation)
-        name = " ".join(map(str, [slice_id, peer, peers[peer].fingerprint[:16], part.vni, *vars(route).values()]))
-        routes[name] = TunnelId(slice_id, peer), route
-    return routes
+    ends = [
+        (peer, peers[peer].fingerprint, Route(part.address, remote.address, peers[peer].encapsulation))
+        for peer, remote in part.tunnels.items()
+    ]
+    ends += [
+        (key.peer, each.fingerprint, client_route(each, memory)) for key, each in clients_of(slice_id, part).values()
+    ]
+    return {
+        " ".join(map(str, [slice_id, peer, fingerprint[:16], part.vni, *vars(route).values()])): (
+            TunnelId(slice_id, peer),
+            route,
+        )
+        for peer, fingerprint, route in ends
+    }
+
+
+def client_route(client: ClientIntent, memory: Memory) -> Route:
+    """A fixed address belongs to one client, so it tells the tunnels apart without one from the pool."""
+    assert memory.node, "it is saved before the data path is made"
+    if client.address is None:
+        return Route(memory.node.address, memory.node.address, "roaming")
+    return Route(memory.node.address, client.address, "raw" if memory.backend == "kernel" else "udp")
 
 
 def _wanted(part: SliceIntent, tunnel: Tunnel, is_initiator: bool) -> WantedTunnel:
-    route, security = tunnel.route, part.security
-    first, second = (route.local, route.remote) if is_initiator else (route.remote, route.local)
+    route = tunnel.route if is_initiator else Route(tunnel.route.remote, tunnel.route.local, tunnel.route.encapsulation)
+    return WantedTunnel(
+        tunnel, policy_of(part.security, part.vni, route, part.rekey_demand), part.security.expire, part.name
+    )
+
+
+def policy_of(security: Security, vni: int, route: Route, demand: int = 0) -> Policy:
+    """`route` is as the initiator sees it."""
     terms = Terms(
         kem=security.kem,
         ecdh=security.ecdh,
-        vni=part.vni,
-        initiator_address=str(first),
-        responder_address=str(second),
+        vni=vni,
+        initiator_address=str(route.local),
+        responder_address=str(route.remote),
         encapsulation=route.encapsulation,
         psk_file=security.psk_file,
     )
-    policy = Policy(terms, security.rekey, security.rekey_bytes, part.rekey_demand)
-    return WantedTunnel(tunnel, policy, security.expire, part.name)
+    return Policy(terms, security.rekey, security.rekey_bytes, demand)
 
 
 def carrier_ports(intent: Intent, memory: Memory) -> dict[str, Port]:
     """The bridge's ports toward the backend."""
+    clients = (each for part in intent.slices.values() if part.edge for each in part.edge.clients.values())
+    trunk = Port("internal", mtu=TRUNK_MTU)
+    ports = {ROAMING_TRUNK: trunk} if any(each.address is None for each in clients) else {}
     if memory.backend == "engine":
-        return {TRUNK: Port("internal", mtu=TRUNK_MTU)}
+        return ports | {TRUNK: trunk}
     by_flow = {"remote_ip": "flow", "local_ip": "flow", "dst_port": str(intent.ports.vxlan)}
-    ports = {VXLAN: Port("vxlan", by_flow | {"key": "flow"})}
+    ports[VXLAN] = Port("vxlan", by_flow | {"key": "flow"})
     # OpenFlow cannot set the outer DSCP, so each value has a port that only sends. OVS wants such ports to differ
     # in what they would receive; no slice has these VNIs.
     for dscp in {part.dscp for part in intent.slices.values()} - {0}:
@@ -151,7 +197,9 @@ def endpoint_layout(endpoint: Endpoint, port: int) -> layout.Endpoint:
 def tunnel_layout(wanted: WantedTunnel, keyed: Keyed, memory: Memory, ports: Mapping[str, int]) -> layout.Tunnel:
     tunnel = wanted.tunnel
     carrier: layout.Trunk | layout.Vxlan
-    if memory.backend == "engine":
+    if tunnel.route.encapsulation == "roaming":
+        carrier = layout.Trunk(ports[ROAMING_TRUNK])
+    elif memory.backend == "engine":
         carrier = layout.Trunk(ports[TRUNK])
     else:
         carrier = layout.Vxlan(
@@ -165,18 +213,26 @@ def tunnel_layout(wanted: WantedTunnel, keyed: Keyed, memory: Memory, ports: Map
     return layout.Tunnel(tunnel.tag, carrier, f"{keyed.spi} {wanted.expire}", keyed.since + wanted.expire)
 
 
+def client_layout(client: ClientIntent, tunnel: layout.Tunnel) -> layout.Client:
+    return layout.Client(**vars(tunnel), macs=(client.mac,), prefixes=(ip_network(client.ip.ip),))
+
+
 def slice_layout(
     part: SliceIntent,
     endpoints: Mapping[str, layout.Endpoint],
     by_peer: Mapping[str, layout.Tunnel],
+    clients: Mapping[str, layout.Client],
     number: int,
 ) -> layout.Slice:
     known = [
         (mac, endpoints[name].id) for name, each in part.endpoints.items() if name in endpoints and (mac := each.mac)
     ]
     known += [(mac, tunnel.id) for peer, tunnel in by_peer.items() for mac in part.tunnels[peer].macs]
+    known += [(mac, client.id) for client in clients.values() for mac in client.macs]
     meter = number if part.bandwidth.max else None
-    return layout.Slice(part.vni, tuple(endpoints.values()), tuple(by_peer.values()), tuple(known), meter)
+    return layout.Slice(
+        part.vni, tuple(endpoints.values()), tuple(by_peer.values()), tuple(known), meter, tuple(clients.values())
+    )
 
 
 def meters(intent: Intent, memory: Memory) -> dict[int, int]:

@@ -29,6 +29,7 @@ FIXES = {
     "expired": "Remove what stops the rekey; traffic then resumes by itself.",
     "rekey_overdue": "Remove what stops the rekey before `expire` passes.",
     "endpoint_down": "Free the port on {node}, or give the endpoint another.",
+    "clients_port": "Free that port on {node}, or choose another as `ports.clients`.",
     "mtu_too_large": "Lower or remove the slice's `mtu`, or raise the uplink's.",
     "clock": "Set the clock on {node} or the server. If both are right, run `pqslice join --replace` on {node}.",
     "repaired": "Find what else changes pqslice's flows or SAs on {node}. This warning clears by itself.",

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from pqslice.common.derived import changed_keys
 from pqslice.common.errors import Clash, Forbidden, Problem
+from pqslice.controller.server import seats
 from pqslice.controller.server.state import REVOKED, Hold, SliceRecord, State
 from pqslice.controller.server.view import View
 from pqslice.controller.topology import policy
@@ -15,6 +16,7 @@ from pqslice.controller.topology.claims import Claims, usable_addresses
 from pqslice.controller.topology.model import AUTO
 from pqslice.controller.topology.reader import refusal
 from pqslice.dpu.backend import Address
+from pqslice.pqc.suite import Algorithms
 
 # The highest 64 are left to the nodes, for ports that only send.
 VNIS = range(1, (1 << 24) - 64)
@@ -27,14 +29,15 @@ def settle(before: View, draft: State, applied: Mapping[str, int], granted_only:
     edited = [name for name in changed if name in draft.slices]
     for name in edited:  # last in order, so that a clash is blamed on the newcomer
         draft.slices[name] = draft.slices.pop(name)
-    _refuse(_take_vfs(draft, edited, granted_only))
+    _refuse([*_take_vfs(draft, edited, granted_only), *seats.assign(draft, edited)])
+    seats.forget_orphaned_tokens(draft)
     view = View(draft, before)
     concerned = changed if view.has_the_ground_of(before) else [*before.state.slices | draft.slices]
     if granted_only:
         _keep_psk_files(before, view, edited)
     _check(before, view, concerned, edited)
     if (draft.fabric, draft.members) != (before.state.fabric, before.state.members):
-        _refuse(policy.check_members(view.topology, {name: each.identity for name, each in draft.members.items()}))
+        _refuse(policy.check_members(view.topology, _identities(draft)))
     _hold_what_is_freed(before, view, concerned, applied, revision)
     _forget_ovn(draft)
     _hold_revoked_keys(before, draft, revision)
@@ -59,6 +62,12 @@ def _check(before: View, view: View, concerned: list[str], edited: list[str]) ->
         _refuse(check(whole, claims=claims))
     refusals = admit(part, dict.fromkeys(edited, view.uplink_mtus), (view.underlay, claims.booked))
     _refuse([*refusals, *_room_in_cards(before, view, claims.tunnels)])
+
+
+def _identities(state: State) -> dict[str, Algorithms]:
+    clients = ((f"{name}/{key}", seat) for name, record in state.slices.items() for key, seat in record.seats.items())
+    of_clients = {name: Algorithms.of(seat.fingerprint) for name, seat in clients if seat.fingerprint}
+    return {name: each.identity for name, each in state.members.items()} | of_clients
 
 
 def _keep_psk_files(before: View, view: View, edited: list[str]) -> None:

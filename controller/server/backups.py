@@ -59,11 +59,16 @@ def restore_intent(draft: State, saved: State) -> None:
         setattr(draft, kind, dict(getattr(saved, kind)))
     present, draft.slices = draft.slices, {}
     for name, record in saved.slices.items():
-        draft.slices[name], now = record, present.get(name)
+        draft.slices[name], now = record.model_copy(update={"seats": {}}), present.get(name)
         if now and now.id == record.id:
             chassis = [node for node in now.chassis if node in draft.nodes]
             back = record.model_copy(
-                update={"revision": now.revision, "rekey_demand": now.rekey_demand, "chassis": chassis}
+                update={
+                    "revision": now.revision,
+                    "rekey_demand": now.rekey_demand,
+                    "chassis": chassis,
+                    "seats": now.seats,
+                }
             )
             draft.slices[name] = now if now == back else back
 

@@ -55,10 +55,23 @@ def remove_node(draft: State, name: str, force: bool) -> None:
         is_hub = record.spec.resolved(draft.shared.spec.defaults).hub == name
         # Without their hub the spokes must not start to reach each other, so they go too.
         endpoints = {} if is_hub else {k: each for k, each in record.spec.endpoints.items() if each.node != name}
-        changes = {"endpoints": endpoints} | ({"connectivity": "mesh", "hub": None} if is_hub else {})
+        changes: Json = {"endpoints": endpoints} | ({"connectivity": "mesh", "hub": None} if is_hub else {})
+        changes |= _without_attachments(record.spec, name, is_hub)
         ports = {k: port for k, port in record.ports.items() if k in endpoints}
         draft.slices[key] = record.model_copy(update={"spec": record.spec.model_copy(update=changes), "ports": ports})
     _forget_node(draft, name)
+
+
+def _without_attachments(spec: Slice, node: str, is_hub: bool) -> Json:
+    changes: Json = {}
+    if spec.gateways:
+        changes["gateways"] = {key: each for key, each in spec.gateways.items() if each.node != node and not is_hub}
+    if clients := spec.clients:
+        members = {key: each for key, each in clients.members.items() if each.node != node}
+        changes["clients"] = (
+            None if is_hub or clients.gateway == node else clients.model_copy(update={"members": members})
+        )
+    return changes
 
 
 def _forget_node(draft: State, name: str) -> None:
@@ -100,7 +113,7 @@ def apply_topology(draft: State, topology: Topology, prune: bool, adopt: bool) -
     for name in old_slices if prune else ():
         del draft.slices[name]
     for name in old_nodes if prune else ():
-        if user := next((key for key, record in draft.slices.items() if name in record.spec.members), None):
+        if user := next((key for key, record in draft.slices.items() if name in record.spec.nodes), None):
             problems.append(Clash(("nodes",), f"{name} cannot be pruned while the slice {user} has an endpoint on it"))
         _forget_node(draft, name)
     if problems:

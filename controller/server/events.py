@@ -11,7 +11,7 @@ from pqslice.common.derived import changed_keys
 from pqslice.common.tasks import Changes
 from pqslice.controller.protocol import Record
 from pqslice.controller.server.state import State
-from pqslice.controller.server.status import Status
+from pqslice.controller.server.status import SliceStatus, Status
 
 KEPT = 10_000
 
@@ -23,6 +23,7 @@ class Event(Record):
     time: datetime | None = None
     type: str
     slice: str | None = None
+    name: str | None = None  # of a client or gateway
     nodes: list[str] | None = None
     state: str | None = None
     code: str | None = None
@@ -80,6 +81,16 @@ def _not_among(these: list[Part], others: list[Part]) -> list[Part]:
     return [each for each in these if id(each) not in known]
 
 
+def _of_slice(was: SliceStatus | None, now: SliceStatus) -> Iterator[Event]:
+    if not was or was.state != now.state:
+        yield Event(type="slice.state", slice=now.name, state=now.state, message=now.reason)
+    for kind in ("client", "gateway"):
+        earlier, present = (getattr(each, f"{kind}s", None) or {} for each in (was, now))
+        for name, each in present.items():
+            if name not in earlier or earlier[name].state != each.state:
+                yield Event(type=f"{kind}.state", slice=now.name, name=name, state=each.state, message=each.reason)
+
+
 def _differences(before: Snapshot, after: Snapshot) -> Iterator[Event]:
     old, new = before.state.slices, after.state.slices
     for name in sorted(changed_keys(old, new)):
@@ -106,10 +117,9 @@ def _differences(before: Snapshot, after: Snapshot) -> Iterator[Event]:
             yield Event(
                 type="tunnel.state", slice=tunnel.slice, nodes=tunnel.nodes, state=tunnel.state, message=tunnel.reason
             )
-    slices = {each.name: each.state for each in _not_among(before.status.slices, after.status.slices)}
+    slices = {each.name: each for each in _not_among(before.status.slices, after.status.slices)}
     for entry in _not_among(after.status.slices, before.status.slices):
-        if slices.get(entry.name) != entry.state:
-            yield Event(type="slice.state", slice=entry.name, state=entry.state, message=entry.reason)
+        yield from _of_slice(slices.get(entry.name), entry)
     had, has = ({(w.code, w.slice, *w.nodes): w for w in each.status.warnings} for each in (before, after))
     for kind, these, others in [("warning.cleared", had, has), ("warning.raised", has, had)]:
         for warning in (these[key] for key in these if key not in others):

@@ -76,7 +76,7 @@ class Assessor:
                 continue
             judged, self._names[view.state.slices[name].id] = judge(name), name
             self._slices[name], self._tunnels[name] = judged.status, judged.tunnels
-            self._troubled |= {name: judged} if judged.status.state != "up" or judged.warnings else {}
+            self._troubled |= {name: judged} if judged.is_troubled else {}
         troubled, servers = [self._troubled[name] for name in sorted(self._troubled)], _servers(view, reports)
         names = sorted(self._slices)
         tunnels = list(itertools.chain.from_iterable(map(self._tunnels.__getitem__, names)))
@@ -93,7 +93,7 @@ class Assessor:
 
         conditions = {name: condition(node) for name, node in nodes.items()}
         last, self._last = self._last, (view, reports, conditions)
-        if not last or not view.has_the_ground_of(last[0]) or view.facts != last[0].facts:
+        if not last or not view.has_the_ground_of(last[0]) or view.state.members != last[0].state.members:
             return {*self._slices, *view.topology.slices}
         last_view, last_reports, last_conditions = last
         names = set(changed_keys(last_view.state.slices, view.state.slices))

@@ -14,8 +14,19 @@ from pqslice.common.errors import BadInput, PqsliceError, Unavailable, cause, pr
 from pqslice.common.secret import Secret
 from pqslice.common.tasks import EXPECTED, Allowance, first_to_end
 from pqslice.controller import protocol
-from pqslice.controller.protocol import Certified, Intent, Join, Ping, Refused, Report, TraceReply, TraceRequest
-from pqslice.controller.server import rotation, tokens
+from pqslice.controller.protocol import (
+    Certified,
+    Enrol,
+    Enrolled,
+    Intent,
+    Join,
+    Ping,
+    Refused,
+    Report,
+    TraceReply,
+    TraceRequest,
+)
+from pqslice.controller.server import rotation, seats, tokens
 from pqslice.controller.server.deployment import Deployment, is_due
 from pqslice.controller.server.health import Presence
 from pqslice.controller.server.service import Service
@@ -23,7 +34,7 @@ from pqslice.controller.server.state import Member, State
 from pqslice.controller.server.tokens import Caller
 from pqslice.controller.topology import policy
 from pqslice.pqc import certificates
-from pqslice.pqc.certificates import Subject
+from pqslice.pqc.certificates import Role, Subject
 from pqslice.pqc.credentials import PublicKeys, requested_keys
 from pqslice.pqc.tls import Channel, ChannelError, Endpoint, Peer, Untimely
 
@@ -108,8 +119,23 @@ class Nodes:
             protocol.send(channel, Refused(reason=str(error)))
             raise
 
-    def _certify(self, name: str, keys: PublicKeys) -> Certified:
-        subject = Subject(self._identity.subject.deployment, "node", name)
+    async def _enrol(self, gateway: str, request: Enrol) -> Certified | Refused:
+        try:
+            token, keys = Secret(request.token.encode()), requested_keys(request.request)
+
+            def edit(draft: State) -> None:
+                seats.enrol(draft, gateway, request.client, token, keys)
+
+            edit(draft := self._service.state.draft())
+            if not draft.same_intent(self._service.state):
+                name = "/".join(seats.find(draft, gateway, request.client))
+                await self._service.change(Caller(f"client {name}", "admin"), "client.join", name, edit)
+            return self._certify(request.client, keys, "client")
+        except PqsliceError as error:
+            return Refused(code="revoked" if isinstance(error, seats.Revoked) else "", reason=str(error))
+
+    def _certify(self, name: str, keys: PublicKeys, role: Role = "node") -> Certified:
+        subject = Subject(self._identity.subject.deployment, role, name)
         leaf = self._issuer.as_authority().issue(subject, keys.tls, additional=keys.additional)
         return Certified(chain=certificates.to_pem(leaf, *self._issuer.chain).decode())
 
@@ -190,6 +216,8 @@ class Nodes:
                         peer.certificate.not_valid_after_utc,
                     )
                     self._service.note_presence(name, Presence(report, expires, skew=skew, **facts))
+                case Enrol() if self._is_member(peer):
+                    protocol.send(channel, Enrolled(id=message.id, answer=await self._enrol(name, message)))
                 case TraceReply() if (waiting := self._traces.get((name, message.id))) and not waiting.done():
                     waiting.set_result(message)
                 case Refused():

@@ -5,12 +5,21 @@ from dataclasses import dataclass
 from functools import partial
 
 from pqslice.controller.protocol import EndpointReport, Report, SliceReport, State, TunnelReport
-from pqslice.controller.server import gateway_health, ovn_health
+from pqslice.controller.server import client_health, gateway_health, ovn_health
 from pqslice.controller.server.alerts import Verdict, alert, clean
 from pqslice.controller.server.gateway_status import GatewayStatus
-from pqslice.controller.server.status import Alert, EndpointStatus, Guarantee, NodeStatus, SliceStatus, TunnelStatus
+from pqslice.controller.server.status import (
+    Alert,
+    ClientStatus,
+    EndpointStatus,
+    Guarantee,
+    NodeStatus,
+    SliceStatus,
+    TunnelStatus,
+)
 from pqslice.controller.server.view import View
 from pqslice.controller.topology.gateways import Gateway, port_of
+from pqslice.controller.topology.model import Clients
 from pqslice.controller.topology.units import format_duration, format_rate
 
 OVERDUE_FACTOR, OVERDUE_SECONDS = 1.5, 10
@@ -23,6 +32,12 @@ class Judged:
     tunnels: list[TunnelStatus]
     verdicts: dict[tuple[str, str], Verdict]  # their warnings depend on the pair's other tunnels
     warnings: list[Alert]
+
+    @property
+    def is_troubled(self) -> bool:
+        """Then it is judged again whenever one of the nodes has applied a revision."""
+        states = {self.status.state, *(each.state for each in (self.status.clients or {}).values())}
+        return bool(self.warnings or states - {"up", "waiting"})
 
 
 class Judge:
@@ -114,7 +129,7 @@ class Judge:
     def _slice(self, name: str, tunnels: list[TunnelStatus]) -> SliceStatus:
         view = self._view
         entry, record, fits = view.topology.slices[name], view.state.slices[name], view.fit(name)
-        endpoints = {key: self._endpoint(name, key) for key in entry.endpoints}
+        endpoints = {key: self._endpoint(name, key, each.node, each.port) for key, each in entry.endpoints.items()}
         if entry.mtu and fits and entry.mtu > fits.mtu and tunnels:
             self._warnings.append(
                 alert("mtu_too_large", f"{name}: {fits.bottleneck}, which leaves {fits.mtu}", of=name)
@@ -123,6 +138,7 @@ class Judge:
         parts += [(e.state, f"endpoint {key}: {e.reason}") for key, e in endpoints.items() if e.state != "waiting"]
         gateways = {key: self._gateway(name, key, each) for key, each in (entry.gateways or {}).items()}
         parts += [(each.state, f"gateway {key}: {each.reason}") for key, each in gateways.items()]
+        clients = {key: self._client(name, key, entry.clients) for key in record.seats} if entry.clients else None
         ovn = ovn_health.judge(name, record, view.state.switches.get(record.id), partial(self._localnet, name))
         parts, endpoints, self._warnings = ovn.parts + parts, ovn.endpoints | endpoints, self._warnings + ovn.warnings
         states = {state for state, _ in parts}
@@ -145,22 +161,29 @@ class Judge:
             guarantee=self._guarantee(name) if entry.guaranteed else None,
             ovn=ovn.status,
             endpoints=endpoints,
+            clients=clients,
             gateways=gateways or None,
-            drops=_total(self._last_word(name, node).drops for node in entry.members),
+            drops=_total(self._last_word(name, node).drops for node in entry.nodes),
         )
 
-    def _endpoint(self, name: str, key: str) -> EndpointStatus:
-        endpoint = self._view.topology.slices[name].endpoints[key]
-        node, part = self._nodes[endpoint.node], self._part(name, endpoint.node)
+    def _client(self, name: str, key: str, clients: Clients) -> ClientStatus:
+        client, gateway = clients.members[key], self._nodes[clients.gateway]
+        port = self._endpoint(name, key, client.node, client.port) if client.node and client.port else None
+        return client_health.judge(
+            self._view, name, key, self._reports.get(gateway.name), self._unapplied(gateway), port
+        )
+
+    def _endpoint(self, name: str, key: str, on: str, port: str) -> EndpointStatus:
+        node, part = self._nodes[on], self._part(name, on)
         if not part or key not in part.endpoints:
             late = self._unapplied(node)
-            return EndpointStatus(state=late.state, reason=late.reason, node=node.name, port=endpoint.port)
+            return EndpointStatus(state=late.state, reason=late.reason, node=node.name, port=port)
         found = part.endpoints[key]
         if found.state == "down":
             message = f"{name}/{key} on {node.name}: {found.reason}"
             self._warnings.append(alert("endpoint_down", message, [node.name], "error", name))
         details = {field: clean(getattr(found, field)) or None for field in ("reason", "interface", "pci", "mac")}
-        return EndpointStatus(state=found.state, node=node.name, port=endpoint.port, **details)
+        return EndpointStatus(state=found.state, node=node.name, port=port, **details)
 
     def _gateway(self, name: str, key: str, gateway: Gateway) -> GatewayStatus:
         part = self._part(name, gateway.node) or _SILENCE

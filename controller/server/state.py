@@ -11,7 +11,7 @@ from pqslice.common import formats
 from pqslice.common.errors import printable
 from pqslice.controller.protocol import Facts, Record
 from pqslice.controller.topology.model import Fabric, Node, Slice
-from pqslice.controller.topology.values import Address
+from pqslice.controller.topology.values import Address, Interface
 from pqslice.ovs.ovn.fence import Fence
 from pqslice.pqc.suite import Algorithms
 
@@ -81,6 +81,16 @@ class Member(Record):
         return Algorithms.of(self.fingerprint)
 
 
+class Seat(Record):
+    """A client's place in a slice."""
+
+    ip: Interface
+    is_declared: bool = False  # then it goes with its entry
+    token: str | None = None  # the id of the one that may enrol it
+    fingerprint: str | None = None
+    gateway_key: str | None = None  # the fingerprint that it knows its gateway by
+
+
 class SliceRecord(Record):
     id: str
     spec: Slice  # as declared, so that a change of the defaults reaches it
@@ -91,10 +101,11 @@ class SliceRecord(Record):
     addresses: dict[str, Address] = {}  # by node, from its pool
     ports: dict[str, str] = {}  # by endpoint, what `auto` took
     chassis: list[str] = []  # the nodes that its logical switch needs
+    seats: dict[str, Seat] = {}  # by client
 
     @property
     def members(self) -> set[str]:
-        return {*self.spec.members, *self.chassis}
+        return {*self.spec.nodes, *self.chassis}
 
     def __eq__(self, other: object) -> bool:
         return _declares_the_same(self, other)
@@ -143,7 +154,7 @@ class Hold(Record):
 class Token(Record):
     digest: str
     name: str
-    role: Role | Literal["join"]
+    role: Role | Literal["join", "client"]
     tenant: str | None = None
     created: datetime
     expires: datetime | None = None

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from pqslice.controller.protocol import BackendKind, Record, State
+from pqslice.controller.protocol import BackendKind, NodeOffload, Record, State
 from pqslice.controller.server.gateway_status import GatewayStatus
 from pqslice.dpu.backend import Offload
 
@@ -29,7 +29,7 @@ class NodeStatus(Record):
     version: str | None = None
     applied_revision: int = 0
     backend: BackendKind | None = None
-    offload: Offload = "none"
+    offload: NodeOffload = "none"
     offload_reason: str | None = Field(None, description="Why `auto` did not get a better mode")
     mode: str | None = None
     uplink: str | None = None
@@ -77,6 +77,31 @@ class SwitchStatus(Record):
     ports: dict[str, LogicalPortStatus] = Field({}, description="Those that are bound to a node are endpoints too")
 
 
+class ClientStatus(Record):
+    slice: str
+    name: str
+    state: State | Literal["waiting"] = Field(description="`waiting` while it is away. It never affects the slice's")
+    reason: str | None = None
+    ip: str
+    mac: str
+    gateway: str
+    declared: bool = Field(description="False for one that only a token has made")
+    identity: str | None = Field(None, description="The signatures that it enrolled with")
+    steered: EndpointStatus | None = Field(None, description="For a guest, its port on the steering node")
+    heard_from: str | None = Field(None, description="On the underlay, past any NAT")
+    backend: BackendKind | None = None
+    version: str | None = None
+    path_mtu: int | None = Field(None, description="The longest of its probes that come back")
+    kem: str | None = None
+    ecdh: str | None = None
+    psk_file: str | None = None
+    epoch: int = 0
+    spis: list[str] = Field([], description="What the gateway and the client send under")
+    key_age: float | None = Field(None, description="In seconds")
+    bytes: list[int] = Field([], description="What the gateway has sent to it, and received")
+    drops: dict[str, int] = {}
+
+
 class SliceStatus(Record):
     name: str
     state: State
@@ -88,6 +113,7 @@ class SliceStatus(Record):
     guarantee: Guarantee | None = None
     ovn: SwitchStatus | None = None
     endpoints: dict[str, EndpointStatus]
+    clients: dict[str, ClientStatus] | None = None
     gateways: dict[str, GatewayStatus] | None = None
     drops: dict[str, int] = {}
 
@@ -158,6 +184,7 @@ class Status(Record):
         """Its own slices, and of their nodes only what explains them."""
         slices = [each for each in self.slices if each.tenant == tenant]
         names, used = {each.name for each in slices}, {e.node for each in slices for e in each.endpoints.values()}
+        used.update(client.gateway for each in slices for client in (each.clients or {}).values())
         nodes = [
             NodeStatus(name=node.name, state=node.state, reason=node.reason, backend=node.backend, offload=node.offload)
             for node in self.nodes

@@ -24,7 +24,7 @@ class Caller:
 
 
 def issue(
-    draft: State, name: str, role: Role | Literal["join"], lifetime: int | None, tenant: str | None = None
+    draft: State, name: str, role: Role | Literal["join", "client"], lifetime: int | None, tenant: str | None = None
 ) -> Secret:
     now, token_id = datetime.now(UTC).replace(microsecond=0), secrets.token_hex(6)
     for old_id, old in list(draft.tokens.items()):
@@ -54,7 +54,7 @@ def has_expired(token: Token) -> bool:
 
 def caller(state: State, token: Secret) -> Caller | None:
     found = find(state, token)
-    if found is None or found.role == "join" or has_expired(found):
+    if found is None or found.role == "join" or found.role == "client" or has_expired(found):
         return None
     return Caller(found.name, found.role, found.tenant)
 

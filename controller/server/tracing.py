@@ -3,13 +3,13 @@
 from ipaddress import ip_interface
 
 from pqslice.common.errors import printable
-from pqslice.controller.protocol import Record, TraceReply, TraceRequest
+from pqslice.controller.protocol import Record, TraceReply, TraceRequest, client_mac
 from pqslice.controller.server.nodes import Nodes
 from pqslice.controller.server.service import Service
 from pqslice.controller.server.view import View
 from pqslice.controller.topology.model import Endpoint
 
-_OVN = "pqs-ovn"  # stands for a logical port; no endpoint may have a port of that name
+_OVN, _CLIENT = "pqs-ovn", "pqs-client"  # stand for a logical port and a client; no endpoint's port has these names
 
 
 class Step(Record):
@@ -27,13 +27,20 @@ class Trace(Record):
 
 
 def find_end(view: View, name: str, key: str) -> Endpoint | None:
-    """A declared endpoint, or a logical port that is bound to a node."""
+    """A declared endpoint, a client at its gateway, or a logical port that is bound to a node."""
+    clients, seat = view.topology.slices[name].clients, view.state.slices[name].seats.get(key)
+    if clients and seat:
+        return Endpoint(node=clients.gateway, port=_CLIENT, ip=(seat.ip,), mac=client_mac(seat.ip.ip))
     switch = view.state.switches.get(view.state.slices[name].id)
     if key in view.topology.slices[name].endpoints or not switch or key not in switch.ports:
         return view.topology.slices[name].endpoints.get(key)
     port = switch.ports[key]
     ip = tuple(map(ip_interface, port.addresses)) or None
     return Endpoint.model_construct(node=port.node, port=_OVN, mac=port.mac, ip=ip) if port.node else None
+
+
+def _way(end: Endpoint, key: str) -> str:
+    return f"the tunnel of the client {key}" if end.port == _CLIENT else end.port
 
 
 async def trace(
@@ -72,7 +79,7 @@ async def trace(
             )
         reply = await ask(sender.node, f"enters {name} from the switch's localnet port", from_ovn=True)
     else:
-        reply = await ask(sender.node, f"enters {name} from {sender.port}", endpoint=source[1])
+        reply = await ask(sender.node, f"enters {name} from {_way(sender, source[1])}", endpoint=source[1])
     if sender.node != receiver.node:
         pair = sorted([sender.node, receiver.node])
         tunnel = next((each for each in service.status.tunnels if (each.slice, each.nodes) == (name, pair)), None)
@@ -91,7 +98,7 @@ async def trace(
             Step(node=sender.node, summary=summary, spi=tunnel.spis[here] if tunnel.spis else None, epoch=tunnel.epoch)
         )
         reply = await ask(receiver.node, f"arrives from {sender.node}", peer=sender.node)
-    way_out = f"OVN's switch to {destination[1]}" if into_ovn else receiver.port
+    way_out = f"OVN's switch to {destination[1]}" if into_ovn else _way(receiver, destination[1])
     if not (reply.into_ovn if into_ovn else destination[1] in reply.endpoints):
         state = next((each.endpoints.get(destination[1]) for each in service.status.slices if each.name == name), None)
         return dropped(receiver.node, reply.dropped or (state and state.reason) or f"no flow sends it to {way_out}")

@@ -4,16 +4,28 @@ A view that is given an earlier one takes over all that the change has not touch
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 from pqslice.common.derived import changed_keys
-from pqslice.controller.protocol import Facts, Intent, Localnet, Peer, RemoteEnd, SliceIntent
+from pqslice.controller.protocol import (
+    ClientIntent,
+    Edge,
+    Facts,
+    Guest,
+    Intent,
+    Localnet,
+    Onward,
+    Peer,
+    RemoteEnd,
+    SliceIntent,
+)
+from pqslice.controller.server import seats
 from pqslice.controller.server.state import SliceRecord, State
 from pqslice.controller.topology.admission import Fit, booking, fit
 from pqslice.controller.topology.claims import Claims
 from pqslice.controller.topology.gateways import Gateway, port_of
-from pqslice.controller.topology.model import Bandwidth, Defaults, Endpoint, Slice, Topology
+from pqslice.controller.topology.model import Bandwidth, Client, Clients, Defaults, Endpoint, Slice, Topology
 from pqslice.controller.topology.underlay import Underlay, tenant_mtu
 
 USUAL_MTU = 1500
@@ -29,10 +41,16 @@ class _OnChassis(Slice):
 
 
 def placed(record: SliceRecord, defaults: Defaults) -> Slice:
-    """Resolved, and with the ports that `auto` took and the nodes that OVN needs."""
+    """Resolved, and with the ports that `auto` took, all of its clients, and the nodes that OVN needs."""
     entry = record.spec.resolved(defaults)
     if entry.ovn:
         entry = _OnChassis.model_construct(**dict(entry), chassis=record.chassis)
+    if clients := entry.clients:
+        seated = {
+            name: clients.members.get(name, Client()).model_copy(update={"ip": seat.ip})
+            for name, seat in record.seats.items()
+        }
+        entry = entry.model_copy(update={"clients": clients.model_copy(update={"members": clients.members | seated})})
     taken = {name: entry.endpoints[name].model_copy(update={"port": port}) for name, port in record.ports.items()}
     return entry.model_copy(update={"endpoints": entry.endpoints | taken}) if taken else entry
 
@@ -66,7 +84,7 @@ class View:
     def _take_over(self, earlier: "View") -> None:
         self.topology = earlier.topology.model_copy(update={"slices": dict(earlier.topology.slices)})
         self.underlay, self.slices_on, self._counted = earlier.underlay, dict(earlier.slices_on), earlier._counted
-        if self.facts == earlier.facts:
+        if self.state.members == earlier.state.members:
             self._fits, self._parts = dict(earlier._fits), dict(earlier._parts)
         self._place(changed_keys(earlier.state.slices, self.state.slices))
 
@@ -81,11 +99,11 @@ class View:
         for name in names:
             self._fits.pop(name, None)
             self._parts.pop(name, None)
-            for node in slices.pop(name).members if name in slices else ():
+            for node in slices.pop(name).nodes if name in slices else ():
                 del on(node)[name]
             if name in self.state.slices:
                 slices[name] = placed(self.state.slices[name], self.topology.defaults)
-                for node in slices[name].members:
+                for node in slices[name].nodes:
                     on(node)[name] = None
         self.slices_on |= touched
 
@@ -137,9 +155,11 @@ class View:
     def _compile(self, node: str) -> Intent:
         head, records = self.state.head, self.state.slices
         parts = self._parts
-        slices = {
-            records[name].id: (parts.get(name) or self._split(name))[node] for name in self.slices_on.get(node, ())
-        }
+        names, steers = (
+            self.slices_on.get(node, {}),
+            node in self.topology.nodes and self.topology.nodes[node].offload == "steer",
+        )
+        slices = {} if steers else {records[name].id: (parts.get(name) or self._split(name))[node] for name in names}
         peers = {peer: self._peer(peer, node) for peer in {peer for part in slices.values() for peer in part.tunnels}}
         intent = Intent(
             generation=head.generation,
@@ -151,6 +171,7 @@ class View:
             fence=self.state.overlay.fence if node in self.facts and self.facts[node].chassis else None,
             uplink_capacity=self.capacity(node),
             peers=peers,
+            guests=[guest for name in names for guest in self._guests(name, node)] if steers else [],
         )
         return intent.model_copy(update={"slices": slices})
 
@@ -163,6 +184,28 @@ class View:
             pool=node.tunnel_pool,
             fingerprint=self.state.members[name].fingerprint,
             encapsulation="raw" if both_kernels else "udp",
+        )
+
+    def _guests(self, name: str, node: str) -> Iterator[Guest]:
+        entry = self.topology.slices[name]
+        for key, each in entry.guests.items():
+            if each.node == node and entry.clients:
+                gateway = self.topology.nodes[entry.clients.gateway]
+                ends = {"address": each.address, "gateway": gateway.address, "gateway_control": gateway.control_address}
+                yield Guest.model_validate(
+                    {"slice": self.state.slices[name].id, "name": key, "port": each.port, "mac": each.mac} | ends
+                )
+
+    def _edge(self, name: str, clients: Clients) -> Edge:
+        record, gateways = self.state.slices[name], (self.topology.slices[name].gateways or {}).values()
+        return Edge(
+            public_address=clients.public_address or str(self.topology.nodes[clients.gateway].address),
+            clients={
+                key: ClientIntent(ip=seat.ip, fingerprint=seat.fingerprint, address=clients.members[key].address)
+                for key, seat in record.seats.items()
+                if seat.fingerprint and seats.is_enrolled(self.state, record, seat)
+            },
+            routes=[Onward(subnet=subnet, via=each.ip.ip) for each in gateways for subnet in each.remote_subnets],
         )
 
     def _split(self, name: str) -> dict[str, SliceIntent]:
@@ -193,6 +236,7 @@ class View:
                 endpoints={key: endpoint for key, endpoint in endpoints.items() if endpoint.node == node},
                 gateways={key: gateway for key, gateway in gateways.items() if gateway.node == node},
                 tunnels={peer: ends[peer] for peer in entry.peers(node, members) if peer in known and node in known},
+                edge=self._edge(name, entry.clients) if entry.clients and entry.clients.gateway == node else None,
                 localnet=Localnet.of(record.id, record.vni) if entry.ovn and node in record.chassis else None,
             )
             for node in members

@@ -20,6 +20,7 @@ class Claims:
     users: Counter[Port] = field(default_factory=Counter)
     tunnels: Counter[str] = field(default_factory=Counter)  # by node
     addresses: Counter[str] = field(default_factory=Counter)
+    fixed: dict[object, str] = field(default_factory=dict)  # clients, by their addresses on the underlay
     booked: Counter[Hop] = field(default_factory=Counter)
 
     def copy(self) -> "Claims":
@@ -27,48 +28,71 @@ class Claims:
 
     def take(self, name: str, entry: Slice, nodes: Mapping[str, Node]) -> list[Problem]:
         """All but the bandwidth, which `admission` books."""
-        return [*self._take_ports(name, entry), *self._take_room(name, entry, nodes)]
+        return [
+            *self._take_ports(name, entry),
+            *self._take_addresses(name, entry),
+            *self._take_room(name, entry, nodes),
+        ]
 
     def release(self, entry: Slice, booking: Counter[Hop]) -> None:
-        for endpoint in entry.endpoints.values():
-            if self.owners.pop(((endpoint.node, endpoint.port), endpoint.vlan), None):
-                self.users[endpoint.node, endpoint.port] -= 1
-        self.tunnels.subtract(tunnels := _tunnels_by_node(entry))
-        self.addresses.subtract(tunnels.keys())
+        for _, port, vlan in _ports(entry):
+            if self.owners.pop((port, vlan), None):
+                self.users[port] -= 1
+        for client in entry.clients.members.values() if entry.clients else ():
+            self.fixed.pop(client.address, None)
+        self.tunnels.subtract(_tunnels_by_node(entry))
+        self.addresses.subtract(members if len(members := entry.members) > 1 else ())
         self.booked.subtract(booking)
 
     def _take_ports(self, name: str, entry: Slice) -> Iterator[Problem]:
-        for key, endpoint in entry.endpoints.items():
-            if endpoint.port == AUTO:
-                continue
-            port = endpoint.node, endpoint.port
-            other = self.owners.get((port, endpoint.vlan)) or self.owners.get((port, None))
-            if not other and not endpoint.vlan and self.users[port]:
+        for path, port, vlan in _ports(entry):
+            other = self.owners.get((port, vlan)) or self.owners.get((port, None))
+            if not other and not vlan and self.users[port]:
                 other = next(owner for (each, _), owner in self.owners.items() if each == port)
             if other:
-                taken = f"{endpoint.port} on {endpoint.node} is taken"
-                cure = "use another port, or give each its own `vlan`"
-                path = ("slices", name, "endpoints", key, "port")
-                yield Clash(path, f"{taken} by {'/'.join(other)}; {cure}", discreet=f"{taken}; {cure}")
+                taken = f"{port[1]} on {port[0]} is taken"
+                cure = "use another port" + ", or give each its own `vlan`" * (path[0] == "endpoints")
+                at = ("slices", name, *path, "port")
+                yield Clash(at, f"{taken} by {'/'.join(other)}; {cure}", discreet=f"{taken}; {cure}")
             else:
-                self.owners[port, endpoint.vlan] = name, key
+                self.owners[port, vlan] = name, path[-1]
                 self.users[port] += 1
 
+    def _take_addresses(self, name: str, entry: Slice) -> Iterator[Problem]:
+        for key, client in entry.clients.members.items() if entry.clients else ():
+            if client.address and (owner := self.fixed.setdefault(client.address, f"{name}/{key}")) != f"{name}/{key}":
+                at = ("slices", name, "clients", "members", key, "address")
+                yield Clash(at, f"{client.address} is also {owner}'s; a machine is a client of one slice")
+
     def _take_room(self, name: str, entry: Slice, nodes: Mapping[str, Node]) -> Iterator[Problem]:
+        needs_address = len(entry.members) > 1
         for member, count in _tunnels_by_node(entry).items():
             self.tunnels[member] += count
-            self.addresses[member] += 1
+            self.addresses[member] += needs_address
             if self.tunnels[member] - count <= MOST_TUNNELS < self.tunnels[member]:
                 yield Clash(("slices", name), f"takes {member} over the limit of {MOST_TUNNELS:,} tunnels a node")
             pool = member in nodes and nodes[member].tunnel_pool
-            if pool and self.addresses[member] == len(usable_addresses(pool.num_addresses)) + 1:
+            if pool and needs_address and self.addresses[member] == len(usable_addresses(pool.num_addresses)) + 1:
                 yield Clash(("slices", name), f"the `tunnel_pool` of {member} has no address left; widen it")
+
+
+def _ports(entry: Slice) -> Iterator[tuple[tuple[str, ...], Port, int | None]]:
+    """Each with the path to its entry, and its VLAN."""
+    for key, endpoint in entry.endpoints.items():
+        if endpoint.port != AUTO:
+            yield ("endpoints", key), (endpoint.node, endpoint.port), endpoint.vlan
+    for key, guest in entry.guests.items():
+        if guest.node and guest.port:
+            yield ("clients", "members", key), (guest.node, guest.port), None
 
 
 def _tunnels_by_node(entry: Slice) -> dict[str, int]:
     members = entry.members
     is_hub = entry.connectivity == "hub"
-    return {each: 1 if is_hub and each != entry.hub else len(members) - 1 for each in members if len(members) > 1}
+    counts = {each: 1 if is_hub and each != entry.hub else len(members) - 1 for each in members if len(members) > 1}
+    if entry.clients:
+        counts[entry.clients.gateway] = counts.get(entry.clients.gateway, 0) + len(entry.clients.members)
+    return counts
 
 
 def usable_addresses(size: int) -> range:

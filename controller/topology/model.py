@@ -74,7 +74,7 @@ class Ports(Section):
     channel: PortNumber = 7472
     esp: PortNumber = 14500
     vxlan: PortNumber = 14789
-    clients: PortNumber = 7473
+    clients: PortNumber = 7475
 
 
 class Tenant(Section):

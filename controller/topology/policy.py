@@ -31,8 +31,8 @@ def objection(fabric: Fabric, identity: Algorithms) -> str:
 
 
 def check_members(fabric: Fabric, identities: Mapping[str, Algorithms]) -> Iterator[Problem]:
-    """So a policy is never in force while a node that breaks it is enrolled."""
+    """So a policy is never in force while a node or client that breaks it is enrolled."""
     for name, identity in sorted(identities.items()):
         if why := objection(fabric, identity):
-            cure = "first enrol it anew with `pqslice join --replace`, or remove it"
+            cure = f"first enrol it anew with `pqslice {'connect' if '/' in name else 'join'} --replace`, or remove it"
             yield Clash(("identities",), f"{name} has joined with {identity}, but then {why}; {cure}")

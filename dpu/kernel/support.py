@@ -55,11 +55,11 @@ async def _datapath_problem() -> str | None:
     return None
 
 
-def kernel_problem() -> str | None:
+def kernel_problem(with_bridge: bool = True) -> str | None:
     """Why this kernel cannot run the kernel backend, if it cannot."""
 
     async def ask() -> str | None:
-        return await _esp_problem() or await _datapath_problem()
+        return await _esp_problem() or (await _datapath_problem() if with_bridge else None)
 
     try:
         return run_in(None, lambda: asyncio.run(ask()))  # where it disturbs nobody's IPsec

@@ -104,7 +104,7 @@ async def remove_node(
     return Response(status_code=204 if applied else 202)
 
 
-def _show(token_id: str, token: Token, secret: Secret | None = None) -> Json:
+def show_token(token_id: str, token: Token, secret: Secret | None = None) -> Json:
     facts = token.model_dump(exclude={"digest", "spent_by"})
     return as_json(TokenInfo(id=token_id, token=secret.reveal().decode() if secret else None, **facts))
 
@@ -121,7 +121,7 @@ async def create_join_token(
     )
     state, token_id, credential = outcome.state, tokens.id_of(outcome.result), outcome.result.reveal().decode()
     token = JoinToken(servers=state.head.servers, root=call.nodes.root_fingerprint, name=name, credential=credential)
-    return JSONResponse(_show(token_id, state.tokens[token_id], token.encode()), 201)
+    return JSONResponse(show_token(token_id, state.tokens[token_id], token.encode()), 201)
 
 
 @router.get("/tokens", tags=["Tokens"], response_model=Page[TokenInfo])
@@ -129,7 +129,7 @@ async def list_tokens(call: Admin, pages: Pages) -> Response:
     unspent = (
         (f"{each.name} {key}", (key, each)) for key, each in call.service.state.tokens.items() if not each.spent_by
     )
-    return pages.page(unspent, lambda item: _show(*item))
+    return pages.page(unspent, lambda item: show_token(*item))
 
 
 @router.post(
@@ -153,7 +153,7 @@ async def create_token(call: Admin) -> Response:
 
     outcome = await call.service.change(call.caller, "token.create", given.name, edit)
     token_id = tokens.id_of(outcome.result)
-    return JSONResponse(_show(token_id, outcome.state.tokens[token_id], outcome.result), 201)
+    return JSONResponse(show_token(token_id, outcome.state.tokens[token_id], outcome.result), 201)
 
 
 @router.delete("/tokens/{token}", tags=["Tokens"], status_code=204, responses=problems.documented(404, 409, 503))

@@ -70,8 +70,8 @@ impl Coalescer {
             && macs == &frame[..MACS]
             && same_flow(tcp, first, frame)
             // A joined frame gets a fresh checksum, which must not hide a segment's bad one.
-            && is_intact(tcp, frame)
-            && (run.segments > 1 || is_intact(tcp, first));
+            && tcp.is_intact(frame)
+            && (run.segments > 1 || tcp.is_intact(first));
         if !follows {
             return false;
         }
@@ -134,8 +134,4 @@ fn same_flow(tcp: Tcp, one: &[u8], other: &[u8]) -> bool {
     let ip_fields: &[Range<usize>] = if tcp.ip.is_v6 { &[0..4, 6..40] } else { &[0..2, 6..10, 12..20] };
     ip_fields.iter().all(|field| same(tcp.ip.start, field))
         && [0..4, 8..13, 14..16, 18..tcp.payload - tcp.start].iter().all(|field| same(tcp.start, field))
-}
-
-fn is_intact(tcp: Tcp, frame: &[u8]) -> bool {
-    tcp.ip.checksum_is_right(frame) && tcp.sum(frame).is_right()
 }

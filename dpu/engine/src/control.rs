@@ -16,7 +16,7 @@ use zeroize::{Zeroize, Zeroizing};
 use crate::esp::{Inbound, Key, Outbound, Sa, LAST_SEQUENCE};
 use crate::sys;
 use crate::table::{Settings, Table, Tunnel};
-use crate::wire;
+use crate::wire::{self, Kind, FIXED, ROAMING};
 use crate::worker::{Attachment, Workers};
 
 const PROTOCOL: u32 = 1;
@@ -29,6 +29,8 @@ const FIRST_SPI: u32 = 256;
 enum Request<'a> {
     Hello {},
     Attach { trunk: String, esp_port: u16, vxlan_port: u16 },
+    AttachRoaming { trunk: String, esp_port: u16, vxlan_port: u16 },
+    DetachRoaming {},
     SetTunnel(Settings),
     AddInbound(#[serde(borrow)] NewSa<'a>),
     SetOutbound(#[serde(borrow)] NewSa<'a>),
@@ -74,6 +76,8 @@ enum Job {
 struct Engine {
     table: Arc<RwLock<Table>>,
     job: Mutex<Job>,
+    /// Apart, so that it can go with either job, and start and stop without a pause in that.
+    roaming: Mutex<Job>,
     worker_count: usize,
 }
 
@@ -93,9 +97,13 @@ impl Engine {
                 return Ok(json!({"protocol": PROTOCOL, "version": version, "replaced": replaced, "workers": workers}));
             }
             Request::Dump {} => return Ok(dump(&self.table.read().unwrap_or_else(PoisonError::into_inner))),
-            Request::Attach { trunk, esp_port, vxlan_port } => self
-                .attach(&trunk, esp_port, vxlan_port)
-                .map_err(|error| format!("cannot attach to {trunk} and UDP port {esp_port}: {error}"))?,
+            Request::Attach { trunk, esp_port, vxlan_port } => {
+                self.attach(&self.job, FIXED, &trunk, esp_port, vxlan_port)?
+            }
+            Request::AttachRoaming { trunk, esp_port, vxlan_port } => {
+                self.attach(&self.roaming, ROAMING, &trunk, esp_port, vxlan_port)?
+            }
+            Request::DetachRoaming {} => *self.roaming.lock().unwrap_or_else(PoisonError::into_inner) = Job::Idle,
             Request::SetTunnel(settings) => table().set_tunnel(settings)?,
             Request::AddInbound(new) => table().add_inbound(new.tag, Inbound::new(new.build()?, new.sequence))?,
             Request::SetOutbound(new) => table().set_outbound(new.tag, Outbound::new(new.build()?, new.sequence))?,
@@ -105,7 +113,9 @@ impl Engine {
                 self.hold(esp_port).map_err(|error| format!("cannot hold UDP port {esp_port}: {error}"))?
             }
             Request::Reset {} => {
-                *self.job.lock().unwrap_or_else(PoisonError::into_inner) = Job::Idle;
+                for job in [&self.job, &self.roaming] {
+                    *job.lock().unwrap_or_else(PoisonError::into_inner) = Job::Idle;
+                }
                 *table() = Table::default();
             }
         }
@@ -113,12 +123,21 @@ impl Engine {
     }
 
     /// Changes nothing unless the ports have changed or the trunk was made anew.
-    fn attach(&self, trunk: &str, esp_port: u16, vxlan_port: u16) -> io::Result<()> {
-        let attachment = Attachment { trunk: sys::interface_index(trunk)?, esp_port, vxlan_port };
-        let mut job = self.job.lock().unwrap_or_else(PoisonError::into_inner);
+    fn attach(
+        &self,
+        job: &Mutex<Job>,
+        kinds: &'static [Kind],
+        trunk: &str,
+        esp_port: u16,
+        vxlan_port: u16,
+    ) -> Result<(), String> {
+        let failed = |error| format!("cannot attach to {trunk} and UDP port {esp_port}: {error}");
+        let attachment =
+            Attachment { trunk: sys::interface_index(trunk).map_err(failed)?, esp_port, vxlan_port, kinds };
+        let mut job = job.lock().unwrap_or_else(PoisonError::into_inner);
         if !matches!(&*job, Job::Forwarding(workers) if workers.attachment == attachment) {
             *job = Job::Idle;
-            *job = Job::Forwarding(Workers::start(&self.table, attachment, self.worker_count)?);
+            *job = Job::Forwarding(Workers::start(&self.table, attachment, self.worker_count).map_err(failed)?);
         }
         Ok(())
     }
@@ -174,7 +193,7 @@ fn dump(table: &Table) -> Value {
     let tunnel = |tunnel: &Tunnel| {
         json!({
             "settings": tunnel.settings, "sent": tunnel.sent, "received": tunnel.received,
-            "drops": tunnel.drops.by_cause(),
+            "drops": tunnel.drops.by_cause(), "heard_from": tunnel.whereabouts.get().map(|ends| ends.remote),
             "outbound": tunnel.outbound.as_ref().map(|outbound| sa(&outbound.sa)),
             "inbound": tunnel.inbound.iter().map(|inbound| sa(&inbound.sa)).collect::<Value>(),
         })
@@ -198,7 +217,8 @@ fn listen(path: &Path) -> io::Result<UnixListener> {
 /// Returns only if the socket cannot be made.
 pub fn serve(path: &Path, worker_count: usize) -> io::Result<()> {
     let listener = listen(path)?;
-    let engine = Engine { table: Arc::default(), job: Mutex::new(Job::Idle), worker_count };
+    let engine =
+        Engine { table: Arc::default(), job: Mutex::new(Job::Idle), roaming: Mutex::new(Job::Idle), worker_count };
     thread::scope(|scope| {
         for stream in listener.incoming().flatten() {
             // A controller that goes away, or one that we have no thread for, must not stop the forwarding.

@@ -44,11 +44,23 @@ pub enum Cause {
     WrongVni,
     Congestion,
     SendFailed,
+    PeerUnheard,
 }
 
 use Cause::*;
-const CAUSES: [Cause; 10] =
-    [Malformed, UnknownTag, UnknownSpi, NoKey, Oversize, Replayed, AuthFailed, WrongVni, Congestion, SendFailed];
+const CAUSES: [Cause; 11] = [
+    Malformed,
+    UnknownTag,
+    UnknownSpi,
+    NoKey,
+    Oversize,
+    Replayed,
+    AuthFailed,
+    WrongVni,
+    Congestion,
+    SendFailed,
+    PeerUnheard,
+];
 
 #[derive(Default)]
 pub struct Drops([Counter; CAUSES.len()]);

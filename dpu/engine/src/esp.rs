@@ -107,8 +107,8 @@ impl Inbound {
         Self { sa, window: Window::after(last_seen).into() }
     }
 
-    /// Decrypts in place and returns the UDP datagram inside.
-    pub fn open<'a>(&self, packet: &'a mut [u8]) -> Result<&'a mut [u8], Cause> {
+    /// Decrypts in place and returns the sequence number and the UDP datagram inside.
+    pub fn open<'a>(&self, packet: &'a mut [u8]) -> Result<(u64, &'a mut [u8]), Cause> {
         if packet.len() < sealed_length(0) {
             return Err(Cause::Malformed);
         }
@@ -126,6 +126,6 @@ impl Inbound {
         };
         let payload = padded.len().checked_sub(padding.into()).ok_or(Cause::Malformed)?;
         self.sa.volume.add_packet(payload);
-        Ok(&mut padded[..payload])
+        Ok((sequence, &mut padded[..payload]))
     }
 }

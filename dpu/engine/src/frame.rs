@@ -176,6 +176,10 @@ impl Tcp {
         Sum::default().add(&frame[self.ip.start..][addresses]).add(&[0, PROTOCOL_TCP, high, low])
     }
 
+    pub fn is_intact(self, frame: &[u8]) -> bool {
+        self.ip.checksum_is_right(frame) && self.sum(frame).is_right()
+    }
+
     pub fn sum(&self, frame: &[u8]) -> Sum {
         self.pseudo_header(frame).add(&frame[self.start..])
     }

@@ -5,7 +5,7 @@ use crate::esp::{self, sealed_length, Inbound, Key, Outbound, Sa};
 use crate::frame::{put, Offloads, MACS, VLAN_TAG};
 use crate::seal::{Burst, Sealer};
 use crate::table::{Encapsulation, Route, Settings, Table};
-use crate::unseal::unseal;
+use crate::unseal::{unseal, Outer};
 
 pub(crate) const TAG: u16 = 7;
 pub(crate) const PORT: u16 = 14789;
@@ -17,7 +17,9 @@ pub(crate) fn looped() -> Table {
     let address = [192, 0, 2, 1].into();
     let route = Route { local: address, remote: address, encapsulation: Encapsulation::Udp };
     let mut table = Table::default();
-    table.set_tunnel(Settings { tag: TAG, vni: 99, route, mtu: MTU as u16, dscp: 46, priority: 0 }).unwrap();
+    table
+        .set_tunnel(Settings { tag: TAG, vni: 99, route, mtu: MTU as u16, dscp: 46, priority: 0, tcp_mtu: None })
+        .unwrap();
     table.add_inbound(TAG, Inbound::new(sa(), 0)).unwrap();
     table.set_outbound(TAG, Outbound::new(sa(), 0)).unwrap();
     table
@@ -35,7 +37,10 @@ pub(crate) fn seal(table: &Table, offloads: Offloads, frame: &[u8]) -> Vec<Vec<u
 }
 
 pub(crate) fn open_all(table: &Table, packets: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
-    packets.into_iter().map(|mut packet| unseal(table, PORT, &mut packet, 0).unwrap().1.to_vec()).collect()
+    packets
+        .into_iter()
+        .map(|mut packet| unseal(table, PORT, &mut packet, &Outer::default()).unwrap().1.to_vec())
+        .collect()
 }
 
 pub(crate) fn coalesce(frames: &[Vec<u8>]) -> Vec<(Offloads, Vec<u8>)> {
@@ -76,11 +81,12 @@ pub fn from_tenant(message: &[u8]) {
 pub fn from_peer(input: &[u8]) {
     let Some((&ecn, datagram)) = input.split_first() else { return };
     let table = looped();
-    assert!(unseal(&looped(), PORT, &mut datagram.to_vec(), 0).is_none());
+    assert!(unseal(&looped(), PORT, &mut datagram.to_vec(), &Outer::default()).is_none());
     let mut packet = vec![0; sealed_length(datagram.len())];
     put(&mut packet, esp::HEADER, datagram);
     table.tunnels[&TAG].outbound.as_ref().unwrap().seal(&mut packet, datagram.len()).unwrap();
-    let delivered = unseal(&table, PORT, &mut packet, ecn & 3).map(|(_, frame)| frame.to_vec());
+    let delivered =
+        unseal(&table, PORT, &mut packet, &Outer { ecn: ecn & 3, ends: None }).map(|(_, frame)| frame.to_vec());
     assert_eq!(dropped(&table), u64::from(delivered.is_none()));
     if let Some(frame) = delivered {
         assert_eq!(datagram[12..15], [0, 0, 99]);

@@ -11,6 +11,7 @@ mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod harness;
 mod replay;
+mod roaming;
 mod seal;
 mod segment;
 #[allow(unsafe_code)]

@@ -47,7 +47,7 @@ impl<Send: FnMut(Burst)> Sealer<Send> {
         let settings = &tunnel.settings;
         let outbound = tunnel.outbound.as_ref().ok_or(Cause::NoKey)?;
         let (offloads, frame) = message.split_first_chunk().ok_or(Cause::Malformed)?;
-        let segments = Segments::of(frame, Offloads::parse(offloads), settings.mtu.into())?;
+        let segments = Segments::of(frame, Offloads::parse(offloads), settings.mtu.into(), settings.tcp_mtu)?;
         let traffic_class = settings.dscp << 2 | Ip::find(frame).map_or(0, |ip| ip.ecn(frame));
         let port = self.vxlan_port.to_be_bytes();
         for (index, length) in segments.lengths().enumerate() {

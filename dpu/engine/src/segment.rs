@@ -19,8 +19,8 @@ enum Work {
 }
 
 impl<'a> Segments<'a> {
-    pub fn of(frame: &'a [u8], offloads: Offloads, mtu: usize) -> Result<Self, Cause> {
-        let longest = frame::longest(frame, mtu);
+    pub fn of(frame: &'a [u8], offloads: Offloads, mtu: usize, tcp_mtu: Option<u16>) -> Result<Self, Cause> {
+        let longest = frame::longest(frame, tcp_mtu.map_or(mtu, |narrow| mtu.min(narrow.into())));
         let checksum = offloads.checksum;
         if frame.len() < ETHERNET || checksum.is_some_and(|(start, offset)| start + offset + 2 > frame.len()) {
             return Err(Cause::Malformed);
@@ -30,9 +30,15 @@ impl<'a> Segments<'a> {
         }
         // OVS derives the segment size from the trunk's MTU, and the kernel unmarks a frame of one such
         // segment. So the size is only a ceiling, and an unfinished checksum is the sign of offloaded TCP.
-        let tcp = Tcp::find(frame)
-            .filter(|tcp| checksum == Some((tcp.start, Tcp::CHECKSUM)) && tcp.payload < frame.len())
-            .ok_or(Cause::Oversize)?;
+        // A frame that is too long only for the path is cut even if it is finished, as long as it is sound.
+        let fits_the_slice = offloads.segmentation == 0 && frame.len() <= frame::longest(frame, mtu);
+        let may_cut = |tcp: &Tcp| match checksum {
+            Some(unfinished) => unfinished == (tcp.start, Tcp::CHECKSUM),
+            None => fits_the_slice && tcp.ip.fills(frame) && tcp.is_intact(frame),
+        };
+        let Some(tcp) = Tcp::find(frame).filter(|tcp| tcp.payload < frame.len() && may_cut(tcp)) else {
+            return fits_the_slice.then_some(Self { frame, work: Work::Whole { checksum } }).ok_or(Cause::Oversize);
+        };
         let asked = if offloads.segmentation == 0 { usize::MAX } else { offloads.segment_size };
         match longest.saturating_sub(tcp.payload).min(asked) {
             size @ SMALLEST_SEGMENT.. => Ok(Self { frame, work: Work::Cut { tcp, size } }),

@@ -3,7 +3,7 @@
 use std::ffi::CString;
 use std::io;
 use std::mem::{size_of, zeroed, ManuallyDrop};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::ops::Deref;
 use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::{from_mut, from_ref, null_mut};
@@ -125,6 +125,13 @@ impl Control {
         }
     }
 
+    /// The address that a packet was sent to, if its socket asks for that.
+    pub fn sent_to(&self) -> Option<IpAddr> {
+        let v4 =
+            self.find::<12>(libc::SOL_IP, libc::IP_PKTINFO).map(|info| [info[8], info[9], info[10], info[11]].into());
+        v4.or_else(|| self.find::<16>(libc::SOL_IPV6, libc::IPV6_PKTINFO).map(IpAddr::from))
+    }
+
     pub fn find<const N: usize>(&self, level: c_int, kind: c_int) -> Option<[u8; N]> {
         let mut rest = self.bytes.get(..self.length)?;
         loop {
@@ -150,31 +157,55 @@ fn messages(parts: &mut [iovec; BATCH]) -> [mmsghdr; BATCH] {
 const NO_PART: iovec = iovec { iov_base: null_mut(), iov_len: 0 };
 
 /// Room to receive one batch, allocated once.
-pub struct Inbox(Vec<(Box<[u8]>, Control)>);
+pub struct Inbox(Vec<(Box<[u8]>, Control, Sender)>);
+
+/// Has room for either family's address, and keeps the family in the same place for both.
+#[derive(Clone, Copy)]
+pub struct Sender(libc::sockaddr_in6);
+
+impl Sender {
+    fn unknown() -> Self {
+        // SAFETY: all zeros is a valid sockaddr_in6.
+        Self(unsafe { zeroed() })
+    }
+
+    pub fn address(&self) -> Option<SocketAddr> {
+        let Self(raw) = self;
+        let port = u16::from_be(raw.sin6_port);
+        match raw.sin6_family.into() {
+            // An IPv4 address lies where an IPv6 one has its flow label.
+            libc::AF_INET => Some((raw.sin6_flowinfo.to_ne_bytes(), port).into()),
+            libc::AF_INET6 => Some(SocketAddrV6::new(raw.sin6_addr.s6_addr.into(), port, 0, raw.sin6_scope_id).into()),
+            _ => None,
+        }
+    }
+}
 
 impl Inbox {
     pub fn new(largest: usize) -> Self {
-        Self((0..BATCH).map(|_| (vec![0; largest].into(), Control::EMPTY)).collect())
+        Self((0..BATCH).map(|_| (vec![0; largest].into(), Control::EMPTY, Sender::unknown())).collect())
     }
 
     /// The messages that are waiting. One that did not fit comes out empty.
-    pub fn receive(&mut self, socket: &Socket) -> impl Iterator<Item = (&mut [u8], &Control)> {
+    pub fn receive(&mut self, socket: &Socket) -> impl Iterator<Item = (&mut [u8], &Control, &Sender)> {
         let mut parts = [NO_PART; BATCH];
-        for (part, (buffer, _)) in parts.iter_mut().zip(&mut self.0) {
+        for (part, (buffer, ..)) in parts.iter_mut().zip(&mut self.0) {
             *part = iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
         }
         let mut messages = messages(&mut parts);
-        for (message, (_, control)) in messages.iter_mut().zip(&mut self.0) {
+        for (message, (_, control, sender)) in messages.iter_mut().zip(&mut self.0) {
+            message.msg_hdr.msg_namelen = size_of::<libc::sockaddr_in6>() as _;
+            message.msg_hdr.msg_name = from_mut(&mut sender.0).cast();
             message.msg_hdr.msg_controllen = control.bytes.len() as _;
             message.msg_hdr.msg_control = control.bytes.as_mut_ptr().cast();
         }
         let (fd, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT as _);
         // SAFETY: every pointer leads into `self` or `parts`, with its true length, and both outlive the call.
         let count = check(unsafe { libc::recvmmsg(fd, messages.as_mut_ptr(), BATCH as _, flags, null_mut()) });
-        self.0.iter_mut().zip(messages).take(count.unwrap_or(0)).map(|((buffer, control), message)| {
+        self.0.iter_mut().zip(messages).take(count.unwrap_or(0)).map(|((buffer, control, sender), message)| {
             control.length = message.msg_hdr.msg_controllen as _;
             let whole = message.msg_hdr.msg_flags & libc::MSG_TRUNC == 0;
-            (&mut buffer[..if whole { message.msg_len as usize } else { 0 }], &*control)
+            (&mut buffer[..if whole { message.msg_len as usize } else { 0 }], &*control, &*sender)
         })
     }
 }

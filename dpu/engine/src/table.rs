@@ -7,12 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::counters::{Drops, Volume};
 use crate::esp::{Inbound, Outbound};
+use crate::roaming::Whereabouts;
 
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Encapsulation {
     Udp,
     Raw,
+    /// In UDP, to wherever the peer was last heard from. The route's addresses are not used.
+    Roaming,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
@@ -25,6 +28,7 @@ pub struct Route {
 #[derive(Clone, Copy, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
+    /// 0 stands for untagged frames, on a machine without a bridge.
     pub tag: u16,
     pub vni: u32,
     pub route: Route,
@@ -33,6 +37,8 @@ pub struct Settings {
     pub dscp: u8,
     #[serde(default)]
     pub priority: u32,
+    /// TCP is cut to this, where the path carries less than `mtu`.
+    pub tcp_mtu: Option<u16>,
 }
 
 pub struct Tunnel {
@@ -42,6 +48,7 @@ pub struct Tunnel {
     pub sent: Volume,
     pub received: Volume,
     pub drops: Drops,
+    pub whereabouts: Whereabouts,
 }
 
 #[derive(Default)]
@@ -59,8 +66,8 @@ impl Table {
 
     pub fn set_tunnel(&mut self, settings: Settings) -> Result<(), String> {
         let Settings { tag, vni, route, mtu, dscp, .. } = settings;
-        if !(1..4095).contains(&tag) || vni >= 1 << 24 || dscp >= 64 || !(68..=65000).contains(&mtu) {
-            return Err("tag is 1 to 4094, vni below 2^24, dscp below 64 and mtu 68 to 65000".into());
+        if tag >= 4095 || vni >= 1 << 24 || dscp >= 64 || !(68..=65000).contains(&mtu) {
+            return Err("tag is 0 to 4094, vni below 2^24, dscp below 64 and mtu 68 to 65000".into());
         }
         if route.local.is_ipv4() != route.remote.is_ipv4() {
             return Err("local and remote are of different address families".into());
@@ -72,6 +79,7 @@ impl Table {
             sent: Volume::default(),
             received: Volume::default(),
             drops: Drops::default(),
+            whereabouts: Whereabouts::default(),
         });
         if (tunnel.settings.vni, tunnel.settings.route) != (vni, route) {
             return Err(format!("tunnel {tag} has another VNI or route; remove it first"));

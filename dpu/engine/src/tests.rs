@@ -11,7 +11,8 @@ use crate::counters::Cause;
 use crate::frame::{put, Ip, Offloads, Tcp, MACS, VLAN_TAG};
 use crate::harness::{coalesce, dropped, from_peer, from_tenant, looped, open_all, seal, MTU, PORT, TAG};
 use crate::replay::{Window, WINDOW};
-use crate::unseal::unseal;
+use crate::roaming::Ends;
+use crate::unseal::{unseal, Outer};
 
 /// A frame as a TCP stack hands it to a device that segments.
 fn offloaded_tcp(is_v6: bool, sequence: u32, payload: &[u8], segment_size: usize) -> (Offloads, Vec<u8>) {
@@ -114,10 +115,41 @@ proptest! {
         let packet = seal(&table, Offloads::default(), &[9; 60]).remove(0);
         let mut changed = packet.clone();
         if cut { changed.truncate(at) } else { changed[at] ^= flip }
-        prop_assert!(unseal(&table, PORT, &mut changed, 0).is_none());
+        prop_assert!(unseal(&table, PORT, &mut changed, &Outer::default()).is_none());
         prop_assert_eq!(dropped(&table), 1);
-        prop_assert!(unseal(&table, PORT, &mut packet.clone(), 0).is_some());
-        prop_assert!(unseal(&table, PORT, &mut packet.clone(), 0).is_none());
+        prop_assert!(unseal(&table, PORT, &mut packet.clone(), &Outer::default()).is_some());
+        prop_assert!(unseal(&table, PORT, &mut packet.clone(), &Outer::default()).is_none());
+    }
+
+    /// Each packet comes from a port of its own, in any order, and some are forged or replayed.
+    #[test]
+    fn a_roaming_peer_is_where_its_newest_sound_packet_came_from(arrivals in vec((0..8usize, any::<bool>()), 1..30)) {
+        let table = looped();
+        let packets: Vec<_> = (0..8).map(|_| seal(&table, Offloads::default(), &[9; 60]).remove(0)).collect();
+        let mut newest = None;
+        for (port, (which, is_forged)) in arrivals.into_iter().enumerate() {
+            let ends = Ends { local: [192, 0, 2, 1].into(), remote: ([203, 0, 113, 1], port as u16).into() };
+            let mut packet = packets[which].clone();
+            packet[40] ^= u8::from(is_forged);
+            unseal(&table, PORT, &mut packet, &Outer { ecn: 0, ends: Some(ends) });
+            if !is_forged && newest.map_or(true, |(last, _)| which > last) {
+                newest = Some((which, ends));
+            }
+            prop_assert_eq!(table.tunnels[&TAG].whereabouts.get(), newest.map(|(_, ends)| ends));
+        }
+    }
+
+    #[test]
+    fn on_a_narrow_path_sound_tcp_is_cut_and_all_else_stays_whole(is_v6: bool, narrow in 500..1200u16) {
+        let mut table = looped();
+        let (offloads, frame) = offloaded_tcp(is_v6, 0, &[7; 1300], 1300);
+        let mut finished = open_all(&table, seal(&table, offloads, &frame)).remove(0);
+        table.tunnels.get_mut(&TAG).unwrap().settings.tcp_mtu = Some(narrow);
+        let pieces = open_all(&table, seal(&table, Offloads::default(), &finished));
+        prop_assert!(pieces.iter().all(|piece| piece.len() <= 14 + usize::from(narrow)));
+        prop_assert!(coalesce(&pieces)[0].1 == frame);
+        finished[100] ^= 1;
+        prop_assert!(open_all(&table, seal(&table, Offloads::default(), &finished)) == [finished]);
     }
 
     #[test]
@@ -137,12 +169,12 @@ fn congestion_marks_reach_the_tenant_or_become_a_loss() {
         let table = looped();
         let (offloads, frame) = offloaded_tcp(is_v6, 0, &[0; 10], 1000);
         let mut packet = seal(&table, offloads, &frame).remove(0);
-        let (_, marked) = unseal(&table, PORT, &mut packet, 3).unwrap();
+        let (_, marked) = unseal(&table, PORT, &mut packet, &Outer { ecn: 3, ends: None }).unwrap();
         let ip = Ip::find(marked).unwrap();
         assert!(ip.ecn(marked) == 3 && ip.checksum_is_right(marked));
 
         let mut not_ip = seal(&table, Offloads::default(), &[9; 60]).remove(0);
-        assert!(unseal(&table, PORT, &mut not_ip, 3).is_none());
+        assert!(unseal(&table, PORT, &mut not_ip, &Outer { ecn: 3, ends: None }).is_none());
         assert_eq!(table.tunnels[&TAG].drops.by_cause(), [(Cause::Congestion, 1)].into());
     }
 }

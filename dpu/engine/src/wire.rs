@@ -3,21 +3,26 @@
 use std::cell::Cell;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::slice::ChunksMut;
 
 use libc::{BPF_ABS, BPF_B, BPF_IND, BPF_LD, BPF_LDX, BPF_MSH, BPF_W, SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
 use socket2::{Domain, Protocol, SockAddr, Socket, Type};
 
 use crate::counters::Cause;
+use crate::roaming::Ends;
 use crate::seal::Burst;
-use crate::sys::{self, Control, BATCH};
+use crate::sys::{self, Control, Sender, BATCH};
 use crate::table::{Encapsulation, Route};
+use crate::unseal::Outer;
 use crate::worker::{Instruction, Share};
 
 const LOAD_SPI: &[Instruction] = &[(BPF_LD | BPF_W | BPF_ABS, 0, 0, 0)];
 const LOAD_SPI_BEHIND_IPV4: &[Instruction] =
     &[(BPF_LDX | BPF_B | BPF_MSH, 0, 0, 0), (BPF_LD | BPF_W | BPF_IND, 0, 0, 0)];
-pub const KINDS: [(bool, Encapsulation); 4] =
-    [(false, Encapsulation::Udp), (true, Encapsulation::Udp), (false, Encapsulation::Raw), (true, Encapsulation::Raw)];
+pub type Kind = (bool, Encapsulation);
+pub const FIXED: &[Kind] =
+    &[(false, Encapsulation::Udp), (true, Encapsulation::Udp), (false, Encapsulation::Raw), (true, Encapsulation::Raw)];
+pub const ROAMING: &[Kind] = &[(false, Encapsulation::Roaming), (true, Encapsulation::Roaming)];
 
 pub struct Wire {
     pub socket: Socket,
@@ -30,10 +35,10 @@ pub struct Wire {
 
 impl Wire {
     /// None on a kernel without this address family.
-    pub fn open((is_v6, encapsulation): (bool, Encapsulation), port: u16, share: Share) -> io::Result<Option<Self>> {
+    pub fn open((is_v6, encapsulation): Kind, port: u16, share: Share) -> io::Result<Option<Self>> {
         let domain = if is_v6 { Domain::IPV6 } else { Domain::IPV4 };
         let (socket, port) = match encapsulation {
-            Encapsulation::Udp => (Socket::new(domain, Type::DGRAM, None), port),
+            Encapsulation::Udp | Encapsulation::Roaming => (Socket::new(domain, Type::DGRAM, None), port),
             Encapsulation::Raw => (Socket::new(domain, Type::RAW, Some(Protocol::from(libc::IPPROTO_ESP))), 0),
         };
         let socket = match socket {
@@ -52,7 +57,9 @@ impl Wire {
         }
         match encapsulation {
             Encapsulation::Raw => share.filter(&socket, if is_v6 { LOAD_SPI } else { LOAD_SPI_BEHIND_IPV4 })?,
-            Encapsulation::Udp => {
+            Encapsulation::Udp | Encapsulation::Roaming => {
+                let (level, name) = if is_v6 { (SOL_IPV6, libc::IPV6_RECVPKTINFO) } else { (SOL_IP, libc::IP_PKTINFO) };
+                sys::set_option(&socket, level, name, (encapsulation == Encapsulation::Roaming).into())?;
                 sys::set_option(&socket, SOL_UDP, libc::UDP_GRO, 1)?;
                 socket.set_reuse_port(true)?;
                 bind_any(&socket, is_v6, port)?;
@@ -62,12 +69,26 @@ impl Wire {
         Ok(Some(Self { socket, is_v6, encapsulation, port, marking: Cell::default() }))
     }
 
-    pub fn carries(&self, route: &Route) -> bool {
-        (self.is_v6, self.encapsulation) == (route.remote.is_ipv6(), route.encapsulation)
+    /// By whichever of the wires suits the tunnel.
+    pub fn send_by(wires: &[Self], burst: &Burst) {
+        let Route { local, remote, encapsulation } = burst.tunnel.settings.route;
+        let count = |cause| burst.tunnel.drops.add(cause, burst.bytes.len().div_ceil(burst.packet_size));
+        let heard = match encapsulation {
+            Encapsulation::Roaming => match burst.tunnel.whereabouts.get() {
+                None => return count(Cause::PeerUnheard),
+                known => known,
+            },
+            _ => None,
+        };
+        let kind = (heard.map_or(remote, |ends| ends.remote.ip()).is_ipv6(), encapsulation);
+        match wires.iter().find(|wire| (wire.is_v6, wire.encapsulation) == kind) {
+            Some(wire) => wire.send(burst, heard.unwrap_or(Ends { local, remote: (remote, wire.port).into() })),
+            None => count(Cause::SendFailed),
+        }
     }
 
-    /// Splits what one receive gave into ESP packets, and gives their outer ECN bits.
-    pub fn packets<'a>(&self, message: &'a mut [u8], control: &Control) -> (impl Iterator<Item = &'a mut [u8]>, u8) {
+    /// Splits what one receive gave into ESP packets, which came under the same headers.
+    pub fn packets<'a>(&self, message: &'a mut [u8], control: &Control, sender: &Sender) -> (ChunksMut<'a, u8>, Outer) {
         let class = match self.is_v6 {
             true => control.find(SOL_IPV6, libc::IPV6_TCLASS).map(|class| u32::from_ne_bytes(class) as u8),
             false => control.find(SOL_IP, libc::IP_TOS).map(u8::from_ne_bytes),
@@ -77,16 +98,17 @@ impl Wire {
             _ => 0,
         };
         let size = control.find(SOL_UDP, libc::UDP_GRO).map_or(message.len(), |size| u32::from_ne_bytes(size) as usize);
-        (message[ip_header..].chunks_mut(size.max(1)), class.unwrap_or(0) & 3)
+        let ends = control.sent_to().and_then(|local| Some(Ends { local, remote: sender.address()? }));
+        (message[ip_header..].chunks_mut(size.max(1)), Outer { ecn: class.unwrap_or(0) & 3, ends })
     }
 
-    pub fn send(&self, burst: &Burst) {
+    fn send(&self, burst: &Burst, ends: Ends) {
         let settings = &burst.tunnel.settings;
-        let to = SockAddr::from(SocketAddr::new(settings.route.remote, self.port));
-        let from = Control::sent_from(settings.route.local);
+        let to = SockAddr::from(ends.remote);
+        let from = Control::sent_from(ends.local);
         let mut packets = burst.bytes.chunks(burst.packet_size);
         let mut outcome = self.mark(burst.traffic_class, settings.priority);
-        if outcome.is_ok() && self.encapsulation == Encapsulation::Udp && packets.len() > 1 {
+        if outcome.is_ok() && self.encapsulation != Encapsulation::Raw && packets.len() > 1 {
             let segmented = from.with(SOL_UDP, libc::UDP_SEGMENT, &(burst.packet_size as u16).to_ne_bytes());
             match sys::send_many(&self.socket, [burst.bytes].into_iter(), Some((&to, &segmented))) {
                 Ok(_) => return,

@@ -10,13 +10,12 @@ use libc::{BPF_A, BPF_ALU, BPF_JEQ, BPF_JMP, BPF_K, BPF_MOD, BPF_RET, SOL_SOCKET
 use socket2::Socket;
 
 use crate::coalesce::{Coalescer, LONGEST_FRAME};
-use crate::counters::Cause;
 use crate::seal::{Burst, Sealer};
 use crate::sys::{self, Inbox};
 use crate::table::Table;
 use crate::trunk;
 use crate::unseal::unseal;
-use crate::wire::{Wire, KINDS};
+use crate::wire::{Kind, Wire, FIXED};
 
 /// Rides out a pause of some milliseconds, and keeps one slice's full queue from refusing another's sends.
 const SOCKET_BUFFER: i32 = 8 << 20;
@@ -65,6 +64,7 @@ pub struct Attachment {
     pub trunk: u32,
     pub esp_port: u16,
     pub vxlan_port: u16,
+    pub kinds: &'static [Kind],
 }
 
 /// Running workers, which stop when this is dropped.
@@ -79,7 +79,8 @@ impl Workers {
         for index in 0..count as u32 {
             let share = Share { index, of: count as u32 };
             let trunk = trunk::open(attachment.trunk, share)?;
-            let wires = KINDS.into_iter().filter_map(|kind| Wire::open(kind, attachment.esp_port, share).transpose());
+            let wires =
+                attachment.kinds.iter().filter_map(|&kind| Wire::open(kind, attachment.esp_port, share).transpose());
             let wires = wires.collect::<io::Result<Vec<_>>>()?;
             let (leash, stop) = UnixStream::pair()?;
             let table = Arc::clone(table);
@@ -106,28 +107,23 @@ fn work(table: &RwLock<Table>, vxlan_port: u16, trunk: &Socket, wires: &[Wire], 
     sys::prefer_batches();
     let mut inbox = Inbox::new(LONGEST_MESSAGE);
     let mut batch = Coalescer::new();
-    let mut sealer = Sealer::new(vxlan_port, |burst: Burst| {
-        match wires.iter().find(|wire| wire.carries(&burst.tunnel.settings.route)) {
-            Some(wire) => wire.send(&burst),
-            None => burst.tunnel.drops.add(Cause::SendFailed, burst.bytes.len().div_ceil(burst.packet_size)),
-        }
-    });
-    let mut sockets = [None; 2 + KINDS.len()];
+    let mut sealer = Sealer::new(vxlan_port, |burst: Burst| Wire::send_by(wires, &burst));
+    let mut sockets = [None; 2 + FIXED.len()];
     let all = [stop.as_raw_fd(), trunk.as_raw_fd()].into_iter().chain(wires.iter().map(|wire| wire.socket.as_raw_fd()));
     sockets.iter_mut().zip(all).for_each(|(place, socket)| *place = Some(socket));
 
     while let [false, from_trunk, from_wires @ ..] = sys::readable(sockets) {
         let table = table.read().unwrap_or_else(PoisonError::into_inner);
         if from_trunk {
-            for (message, control) in inbox.receive(trunk) {
+            for (message, control, _) in inbox.receive(trunk) {
                 sealer.add(&table, trunk::tag(control), message);
             }
             sealer.flush(&table);
         }
         for (wire, _) in wires.iter().zip(from_wires).filter(|(_, ready)| *ready) {
-            for (message, control) in inbox.receive(&wire.socket) {
-                let (packets, ecn) = wire.packets(message, control);
-                for (tag, frame) in packets.filter_map(|packet| unseal(&table, vxlan_port, packet, ecn)) {
+            for (message, control, sender) in inbox.receive(&wire.socket) {
+                let (packets, outer) = wire.packets(message, control, sender);
+                for (tag, frame) in packets.filter_map(|packet| unseal(&table, vxlan_port, packet, &outer)) {
                     while !batch.add(tag, frame) {
                         trunk::send(trunk, &table, &mut batch);
                     }

@@ -1,0 +1,1 @@
+"""`pqslice connect`: one slice on a machine that is not a node."""

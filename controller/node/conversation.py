@@ -1,0 +1,53 @@
+"""One open channel: its messages go to the key exchange, and pings show that it is alive."""
+
+import asyncio
+from collections.abc import Callable
+from typing import NoReturn
+
+from pqslice.common import codec
+from pqslice.common.tasks import first_to_end
+from pqslice.controller.node.tunnels import Tunnels
+from pqslice.controller.protocol import HEARTBEAT, SILENCE
+from pqslice.pqc import messages
+from pqslice.pqc.tls import Channel, ChannelError, Endpoint
+
+
+async def converse(
+    tunnels: Tunnels,
+    peer: str,
+    channel: Channel,
+    endpoint: Endpoint,
+    greeted: Callable[[], None] = lambda: None,
+    on_other: Callable[[bytes], None] = lambda _: None,
+) -> None:
+    """Until the channel breaks. `on_other` gets the messages that are not the exchange's."""
+
+    async def listen() -> NoReturn:
+        while True:
+            async with asyncio.timeout(SILENCE):
+                await channel.drain()  # a peer that does not read cannot make us queue without end
+                received = await channel.receive_batch(messages.LONGEST_MESSAGE)
+            batch = []
+            for raw in received:
+                if (message := messages.decode(raw)) is None:
+                    on_other(raw)
+                elif not isinstance(message, messages.Ping):
+                    batch.append(message)
+            if batch:  # shielded: the end of this channel must not cut a list of actions short
+                await asyncio.shield(tunnels.handle_messages(peer, channel, batch))
+            if batch and isinstance(batch[0], messages.Hello):
+                greeted()
+            if channel.peer and channel.peer.root not in endpoint.roots:
+                raise ChannelError("its certificate is from a CA that was retired")
+            await asyncio.sleep(0)  # reading what is already there does not yield
+
+    async def ping() -> NoReturn:
+        while True:
+            await asyncio.sleep(HEARTBEAT)
+            channel.send(codec.encode(messages.Ping()))
+
+    try:
+        await tunnels.handle_channel(peer, channel)
+        await first_to_end(listen(), ping())
+    finally:
+        await tunnels.handle_channel_end(peer, channel)

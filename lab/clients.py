@@ -1,0 +1,44 @@
+"""The lab's edge clients, which enrol and connect as a user's would."""
+
+from pqslice.common.files import write_private
+from pqslice.controller.client import Client, path_of
+from pqslice.controller.topology.model import Json
+from pqslice.lab.servers import PQSLICE
+from pqslice.lab.system import System
+
+PROCESS = "client"
+
+
+def listed(status: Json) -> dict[str, Json]:
+    """By SLICE/CLIENT."""
+    return {
+        f"{entry['name']}/{name}": each for entry in status["slices"] for name, each in entry.get("clients", {}).items()
+    }
+
+
+def ready_to_enrol(status: Json) -> list[str]:
+    """One that only a token has made gets a namespace, and is left to whoever has the token."""
+    working = {
+        node["name"]
+        for node in status["nodes"]
+        if node["state"] == "up" and node["applied_revision"] == status["revision"]
+    }
+    return [
+        key
+        for key, each in listed(status).items()
+        if each["declared"] and each["gateway"] in working and each.get("steered", {"state": "up"})["state"] == "up"
+    ]
+
+
+def invite(system: System, api: Client, key: str, place: str, gateway: str, identity: list[str]) -> None:
+    """`gateway` is where it calls, since the lab has no name server for a `public_address`."""
+    slice_name, name = key.split("/")
+    token = api.call("POST", path_of("slices", slice_name, "clients", name, "token")).json()["token"]
+    write_private(system.home(place) / "token", token.encode())
+    (system.home(place) / "options").write_text("\n".join([f"--gateway={gateway}", *identity]))
+
+
+def start(system: System, place: str, backend: str) -> None:
+    home = system.home(place)
+    options = [f"--token-file={home / 'token'}", *(home / "options").read_text().split()]
+    system.start(place, PROCESS, system.inside(place, *PQSLICE, "connect", *options), {"PQSLICE_BACKEND": backend})
