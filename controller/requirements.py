@@ -22,7 +22,13 @@ PACKAGES = {
     "ovn-controller": "ovn-host",
     "ovn-nbctl": "ovn-common",
     "busybox": "busybox",
+    "swanctl": "strongswan-swanctl",
+    "mount": "mount",
+    **dict.fromkeys(["nsenter", "unshare", "setpriv"], "util-linux"),
 }
+GATEWAY_TOOLS = ("ip", "nft", "ethtool", "mount", "nsenter", "unshare", "setpriv")
+STRONGSWAN_PACKAGES = "strongswan-charon strongswan-swanctl libcharon-extra-plugins libstrongswan-standard-plugins"
+_CHARON_PLACES = ("/usr/local/libexec/ipsec", "/usr/lib/ipsec", "/usr/libexec/ipsec", "/usr/libexec/strongswan")
 _CAP_NET_ADMIN = 12
 
 
@@ -57,3 +63,13 @@ def engine_program() -> str:
     if found is None:
         raise PqsliceError("pqslice-engine not found; run `make setup`, or reinstall pqslice")
     return found
+
+
+def charon_program(chosen: Path | None) -> Path:
+    if chosen and not (chosen.is_file() and os.access(chosen, os.X_OK)):
+        raise PqsliceError(
+            f"{chosen} is not a program; set `charon` to strongSwan's daemon, like /usr/lib/ipsec/charon"
+        )
+    if not (found := chosen or shutil.which("charon", path=os.pathsep.join(_CHARON_PLACES))):
+        raise PqsliceError(f"strongSwan not found; install with `apt install {STRONGSWAN_PACKAGES}`, or set `charon`")
+    return Path(found)

@@ -21,6 +21,7 @@ class Settings:
     tls_key: Path | None = None
     metrics_listen: str | None = None
     backend: str = "auto"  # what the topology's `backend: auto` means on this node
+    charon: Path | None = None  # strongSwan's daemon, for gateways
     log_level: str = "info"
     log_format: str = "text"
 
@@ -34,6 +35,7 @@ class Settings:
 
 
 _KEYS = [field.name for field in dataclasses.fields(Settings)]
+_PATH_KEYS = ("_dir", "_cert", "_key", "charon")
 _CHOICES = {
     "backend": ("auto", "kernel", "engine"),
     "log_level": ("debug", "info", "warning", "error"),
@@ -51,7 +53,7 @@ def load(config: Path | None = None, **flags: object) -> Settings:
         given[key] = given.get(key, getattr(Settings, key)).lower()
         if given[key] not in choices:
             raise BadInput(f"{key} is `{printable(given[key])}`, not one of {', '.join(choices)}")
-    paths = {key: Path(value).absolute() for key, value in given.items() if key.endswith(("_dir", "_cert", "_key"))}
+    paths = {key: Path(value).absolute() for key, value in given.items() if key.endswith(_PATH_KEYS)}
     return Settings(**given | paths)  # type: ignore[arg-type]
 
 

@@ -1,13 +1,126 @@
-"""The third parties that a lab's IKEv2 gateways talk to."""
+"""The third parties that a lab's IKEv2 gateways talk to, set up as `pqslice gateway export` tells their operators."""
 
-from pqslice.controller.client import Client
+import os
+import secrets
+import shutil
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from pqslice.common.files import private_directory, write_private
+from pqslice.controller import requirements
+from pqslice.controller.client import Client, path_of
+from pqslice.controller.gateways import charon, connection, rotation
+from pqslice.controller.topology.gateways import Gateway
 from pqslice.controller.topology.model import Topology
+from pqslice.lab.servers import PQSLICE
 from pqslice.lab.system import System
+from pqslice.lab.wiring import far_side
+from pqslice.pqc.certificates import fingerprint_of
+from pqslice.pqc.psk import SHORTEST
+
+SHARED = "@far"  # holds what all far sides have in common
+
+
+def chosen_charon() -> Path:
+    return requirements.charon_program(Path(named) if (named := os.environ.get("PQSLICE_CHARON")) else None)
+
+
+def prepare(system: System, topology: Topology) -> Topology:
+    """Returns it with the fingerprint of the lab's far sides in each `ppk_rotation`."""
+    home = private_directory(system.home(SHARED))
+    if "PQSLICE_CHARON" in os.environ:  # which the lab's own processes do not inherit
+        (home / "charon").symlink_to(chosen_charon().absolute())
+    declared = topology.declared()
+    gateways = (each for entry in declared.get("slices", {}).values() for each in entry.get("gateways", {}).values())
+    if not (rotations := [each["ppk_rotation"] for each in gateways if "ppk_rotation" in each]):
+        return topology
+    for each in rotations:
+        each["fingerprint"] = fingerprint_of(rotation.far_identity(home / "ppk").chain[0])
+    return Topology.model_validate(declared)
 
 
 def follow(system: System, client: Client, topology: Topology) -> None:
     """After each change of the intent, once the places are wired and the nodes run."""
+    by_place: dict[str, dict[str, Gateway]] = defaultdict(dict)
+    for slice_name, entry in topology.slices.items():
+        for name, gateway in (entry.gateways or {}).items():
+            by_place[far_side(gateway.peer)][f"{slice_name}/{name}"] = gateway
+    for place, gateways in by_place.items():
+        start_charon(system, place, _program(system))
+        _configure(system, client, place, gateways)
+    for node in {each.node for gateways in by_place.values() for each in gateways.values()}:
+        if not system.log(node, "gateways").exists():  # one that `lab stop` has stopped stays so
+            start_daemon(system, node)
 
 
 def start_daemon(system: System, node: str) -> None:
     """A node's gateway daemon."""
+    command = system.inside(node, *PQSLICE, "gateway", "run", f"--charon={_program(system)}")
+    system.start(node, "gateways", command)
+
+
+def _program(system: System) -> Path:
+    link = system.home(SHARED) / "charon"
+    return link.readlink() if link.is_symlink() else requirements.charon_program(None)
+
+
+def socket_of(system: System, place: str) -> Path:
+    return system.home(place) / "run" / charon.SOCKET
+
+
+def start_charon(system: System, place: str, program: Path) -> None:
+    if system.pid(place, "charon"):
+        return
+    from pqslice.dpu.kernel.support import kernel_problem
+
+    command = charon.prepare(
+        program, socket_of(system, place).parent, "userspace" if kernel_problem() else "kernel", {}
+    )
+    system.start(place, "charon", system.inside(place, *command))
+    while not socket_of(system, place).exists():
+        system.require_running(place, "charon")
+        time.sleep(0.02)
+
+
+def load(system: System, place: str) -> None:
+    """Makes its charon read its swanctl.conf."""
+    options = [f"--file={system.home(place)}/swanctl.conf", f"--uri=unix://{socket_of(system, place)}"]
+    settings = system.home(place) / "strongswan.conf"
+    settings.write_text("swanctl {\n    load = nonce\n}\n")  # it would complain of each plugin that is not installed
+    system.run(place, "env", f"STRONGSWAN_CONF={settings}", "swanctl", "--load-all", "--noprompt", *options)
+
+
+def _configure(system: System, client: Client, place: str, gateways: dict[str, Gateway]) -> None:
+    home, texts, commands = system.home(place), [], defaultdict[int, list[str]](list)
+    for path, gateway in gateways.items():
+        slice_name, name = path.split("/")
+        exported = client.get(path_of("slices", slice_name, "gateways", name, "export"))
+        texts.append(exported["swanctl_conf"])
+        for kind, file in [("ike", gateway.psk_file), ("ppk", gateway.ppk_file)]:
+            if file:
+                secret = f"secret = 0x{_key_file(system, gateway.node, file).read_bytes().hex()}\n"
+                write_private(home / f"{connection.far_name(path)}.{kind}", secret.encode())
+        if gateway.ppk_rotation:
+            commands[gateway.ppk_rotation.port] += exported["ppk_command"][2:]
+    write_private(home / "swanctl.conf", "\n".join(texts).encode())
+    load(system, place)
+    for port, options in commands.items():
+        _run_ppk(system, place, f"ppk{port}", options)
+
+
+def _key_file(system: System, node: str, name: str) -> Path:
+    """The lab makes one that is missing."""
+    if not (file := system.home(node) / "state/node/psk" / name).exists():
+        write_private(file, secrets.token_bytes(SHORTEST))
+    return file
+
+
+def _run_ppk(system: System, place: str, process: str, options: list[str]) -> None:
+    home = system.home(place)
+    shutil.copy(rotation.far_identity(system.home(SHARED) / "ppk").file, private_directory(home / "state/ppk"))
+    last = home / f"{process}.options"
+    if not last.exists() or last.read_text().split() != options:
+        system.stop(place, process)
+        last.write_text(" ".join(options))
+    system.start(place, process, system.inside(place, *PQSLICE, "ppk", f"--vici={socket_of(system, place)}", *options))

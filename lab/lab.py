@@ -81,6 +81,7 @@ class Lab:
             self._log_in()
             if topology.ovn:
                 ovn.create(self.system, [each.ovn.switch for each in topology.slices.values() if each.ovn])
+            topology = far_sides.prepare(self.system, topology)
             with self.client() as client:
                 client.call("PUT", path_of("topology"), topology.declared())
             progress("building the network and joining the nodes")

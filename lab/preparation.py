@@ -6,9 +6,10 @@ from pathlib import Path
 from pqslice.common.errors import PqsliceError
 from pqslice.common.namespaces import run_in
 from pqslice.controller import requirements
+from pqslice.controller.topology.gateways import Gateway
 from pqslice.controller.topology.model import Topology
 from pqslice.controller.topology.reader import read_bytes, read_topology
-from pqslice.lab import ovn
+from pqslice.lab import far_sides, ovn
 
 
 def read(file: Path) -> Topology:
@@ -18,10 +19,17 @@ def read(file: Path) -> Topology:
     return read_topology(example.read_bytes() if is_example else read_bytes(file), str(file))
 
 
+def _gateways(topology: Topology) -> list[Gateway]:
+    return [each for entry in topology.slices.values() for each in (entry.gateways or {}).values()]
+
+
 def check_machine(topology: Topology, backend: str) -> None:
     requirements.need_root("the lab")
     requirements.need_tools("ovs-vswitchd", "ovsdb-server", "ovs-ofctl", "ip", "tc", "nft", "ethtool")
     requirements.need_tools(*(["ovn-northd", "ovn-controller", "ovn-nbctl", "busybox"] if topology.ovn else []))
+    if _gateways(topology):
+        far_sides.chosen_charon()
+        requirements.need_tools("swanctl", *requirements.GATEWAY_TOOLS)
     requirements.need_tun()
     requirements.engine_program()
     try:
@@ -45,6 +53,8 @@ def lower(topology: Topology, backend: str) -> tuple[Topology, list[str]]:
         if "auto" not in (backend, node.backend) and node.backend != backend:
             notes.append(f"{name}: changed `backend: {node.backend}` to {backend}, as --backend says")
             nodes[name] = nodes[name].model_copy(update={"backend": backend})
+    if any(each.ppk_rotation for each in _gateways(topology)):
+        notes.append("gateways: the lab runs the far sides, so each `ppk_rotation` gets the lab's own fingerprint")
     if topology.ovn:
         notes.append("ovn: the lab runs its own OVN; reach it with `pqslice lab exec ovn -- ovn-nbctl`")
     return topology.model_copy(update={"nodes": nodes} | ({"ovn": ovn.SETTINGS} if topology.ovn else {})), notes

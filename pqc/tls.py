@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import hmac
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, cast
@@ -17,7 +17,7 @@ from pqslice.common.secret import Secret
 from pqslice.pqc import certificates, proof
 from pqslice.pqc.additional import LONGEST_SIGNATURE
 from pqslice.pqc.certificates import Role, Subject
-from pqslice.pqc.credentials import PublicKeys
+from pqslice.pqc.credentials import BadCertificate, PublicKeys
 from pqslice.pqc.identity import Identity
 
 GROUP = "SecP384r1MLKEM1024"
@@ -30,6 +30,7 @@ CHUNK = 1 << 16
 LONGEST_QUEUE = 16 << 20
 # OpenSSL's codes for a certificate that is outside its dates, and for one whose root we do not have.
 _UNTIMELY, _FOREIGN = (9, 10), (19, 20)
+_UNPINNED, _NOT_PINNED = -1, "the peer's key does not have the fingerprint that we were given"
 
 
 class ChannelError(PqsliceError):
@@ -151,6 +152,8 @@ class Channel:
             raise ChannelError("the peer closed the connection") from None
         except SSL.Error as error:
             reasons = [entry[-1] for entry in error.args[0]] if error.args and type(error.args[0]) is list else []
+            if _UNPINNED in self._verify_errors:
+                raise ChannelError(_NOT_PINNED) from None
             for code in self._verify_errors.difference(_UNTIMELY):
                 why = "is from another deployment or CA" if code in _FOREIGN else f"is not valid (X.509 {code})"
                 raise ChannelError(f"the peer's certificate {why}") from None
@@ -212,7 +215,7 @@ class Endpoint:
         try:
             await channel._handshake(as_client)
             if channel._tls.get_peer_certificate(as_cryptography=True) is not None:
-                chain = channel._tls.get_verified_chain(as_cryptography=True) or []
+                chain = self._chain(channel)
                 peer = self._peer(chain, role)
                 await self._prove(channel, peer, as_client)
                 channel.peer = peer
@@ -246,6 +249,9 @@ class Endpoint:
             if not theirs.verifies(signature, proof.statement(exported, not as_client, peer.subject)):
                 raise ChannelError(f"{refusal}: its first message is not a valid signature; enrol it anew")
 
+    def _chain(self, channel: Channel) -> list[x509.Certificate]:
+        return channel._tls.get_verified_chain(as_cryptography=True) or []
+
     def _peer(self, chain: list[x509.Certificate], role: Role) -> Peer:
         for certificate in chain if role == "server" else chain[1:]:
             certificates.public_key(certificate)  # refuses all but ML-DSA-87
@@ -255,6 +261,31 @@ class Endpoint:
         if subject.role != role:
             raise ChannelError(f"the peer is the {subject.role} {subject.name}, not a {role}")
         return Peer(subject, keys.fingerprint, chain[0], chain[-1], keys)
+
+
+class PinnedEndpoint(Endpoint):
+    """For peers under no CA of ours, whom we know by their keys alone. Names and dates count for nothing."""
+
+    def __init__(self, identity: Identity, fingerprints: Iterable[str]) -> None:
+        super().__init__([], identity)
+        self._pinned = frozenset(fingerprints)
+        self._context.set_verify(SSL.VERIFY_PEER, self._verify)
+
+    def _verify(self, tls: SSL.Connection, certificate: crypto.X509, _error: int, depth: int, _ok: int) -> bool:
+        """Within the handshake, so that a caller shows its own certificate to no stranger."""
+        with contextlib.suppress(BadCertificate, ValueError):
+            if depth > 0 or certificates.fingerprint_of(certificate.to_cryptography()) in self._pinned:
+                return True
+        tls.get_app_data().add(_UNPINNED)
+        return False
+
+    def _chain(self, channel: Channel) -> list[x509.Certificate]:
+        return [cast(x509.Certificate, channel._tls.get_peer_certificate(as_cryptography=True))]
+
+    def _peer(self, chain: list[x509.Certificate], role: Role) -> Peer:
+        if (keys := PublicKeys.of(chain[0])).fingerprint not in self._pinned:
+            raise ChannelError(_NOT_PINNED)
+        return Peer(Subject.of(chain[0]), keys.fingerprint, chain[0], chain[0], keys)
 
 
 async def fetch_root(host: str, port: int, fingerprint: str) -> x509.Certificate:

@@ -188,7 +188,8 @@ class Judge:
     def _gateway(self, name: str, key: str, gateway: Gateway) -> GatewayStatus:
         part = self._part(name, gateway.node) or _SILENCE
         port = self._port(gateway.node, part.endpoints.get(port_of(self._view.state.slices[name].id, key)))
-        status, warnings = gateway_health.judge(name, key, gateway, part.gateways.get(key), port)
+        security = self._view.topology.slices[name].security
+        status, warnings = gateway_health.judge(name, key, gateway, security, part.gateways.get(key), port)
         self._warnings += warnings
         return status
 

@@ -137,10 +137,11 @@ class View:
         entry = self.topology.slices[name]
         if entry.mtu:
             return entry.mtu
+        narrowest = [gateway.mtu for gateway in (entry.gateways or {}).values()]
         if fits := self.fit(name):
-            return max(LEAST_MTU, fits.mtu)
+            return min([max(LEAST_MTU, fits.mtu), *narrowest])
         version = next((self.topology.nodes[node].address.version for node in entry.members), 4)
-        return tenant_mtu(USUAL_MTU, version)
+        return min([tenant_mtu(USUAL_MTU, version), *narrowest])
 
     def capacity(self, node: str) -> int | None:
         """Of the node's links together, if each has one."""

@@ -1,0 +1,267 @@
+"""Keeps one gateway's router there and its SAs fresh, and says how they are."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from pqslice.common.errors import PqsliceError, cause
+from pqslice.common.secret import Secret
+from pqslice.common.tasks import EXPECTED, first_to_end, keep_trying
+from pqslice.controller.gateways import connection, in_kernel, rotation, sas
+from pqslice.controller.gateways.plan import Ends, Plan
+from pqslice.controller.gateways.reports import LONGEST_PROBLEM, GatewayReport, Negotiated, terms_of
+from pqslice.controller.gateways.router import router
+from pqslice.controller.gateways.sas import Sa
+from pqslice.controller.gateways.tunnel import Tunnel, Tunnels
+from pqslice.controller.node.disk import Disk
+from pqslice.dpu.backend import Offload
+from pqslice.pqc import psk
+
+log = logging.getLogger(__name__)
+
+SECONDS_TO_NEGOTIATE = 15
+SECONDS_TO_PART = 1
+FIRST_RETRY, LONGEST_RETRY = 0.5, 10
+_serials = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What an IKE SA is made from. When any of it changes, it takes a new one."""
+
+    ends: Ends
+    psk: Secret
+    static_ppk: Secret | None
+
+
+@dataclass
+class Generation:
+    """One authentication. Its connection has a name of its own, so charon's list tells which PPK an SA has."""
+
+    name: str
+    basis: Basis
+    ppk_id: str | None
+    demand: int
+    started: float = field(default_factory=time.monotonic)
+    at: int = field(default_factory=lambda: int(time.time()))
+    complaint: str = ""  # strongSwan's last, in our words
+
+
+class Supervisor:
+    def __init__(self, plan: Plan, tunnels: Tunnels, disk: Disk, changed: Callable[[], None]) -> None:
+        self.plan = plan  # its layout stays; the daemon may change the rest
+        self._tunnels, self._disk, self._changed = tunnels, disk, changed
+        self._where = {"slice": plan.ends.path.partition("/")[0], "peer": plan.ends.path.partition("/")[2]}
+        self._current: Generation | None = None
+        self._sa: Sa | None = None
+        self._problem, self._asked_for = "", plan.ends
+        self._outdated_since: float | None = None
+        self._epoch = self._demand_met = self._keyed_at = 0
+        self._offload: Offload = "none"
+        self._wants_offload = False
+
+    def report(self) -> GatewayReport:
+        sa, current = self._sa, self._current
+        report = GatewayReport(
+            terms=terms_of(self._asked_for.gateway, self._asked_for.security),
+            problem=self._problem[:LONGEST_PROBLEM],
+            epoch=self._epoch,
+            demand_met=self._demand_met,
+            esp=self._tunnels.esp,
+        )
+        if not (sa and current):
+            return report
+        negotiated = Negotiated(
+            ike=list(sa.ike),
+            esp=list(sa.esp),
+            ppk=current.ppk_id if sa.has_ppk else None,
+            spis=list(sa.spis),
+            encapsulation="udp" if sa.in_udp else "raw",
+            bytes=list(sa.bytes),
+        )
+        times = {"authenticated_at": current.at, "keyed_at": self._keyed_at}
+        outdated = self._outdated_since is not None
+        return report.model_copy(
+            update={"negotiated": negotiated, "outdated": outdated, "offload": self._offload, **times}
+        )
+
+    async def run(self) -> NoReturn:
+        await keep_trying(f"the gateway {self.plan.ends.path}", self._serve, self._on_collapse)
+
+    def _on_collapse(self, reason: str) -> None:
+        self._problem, self._asked_for = reason, self.plan.ends
+        self._changed()
+
+    async def _serve(self) -> None:
+        layout = self.plan.layout
+        async with self._tunnels.open(layout) as tunnel, router(layout, tunnel.bring):
+            self._problem, self._wants_offload = "", tunnel.can_offload
+            try:
+                await first_to_end(tunnel.charon.until_lost(), self._follow(tunnel), self._tend(tunnel))
+            finally:
+                with contextlib.suppress(PqsliceError):
+                    await self._retire(tunnel)
+                    for kind in ("IKE", "PPK"):
+                        await tunnel.charon.vici.unload_key(self._handle(kind))
+
+    async def _follow(self, tunnel: Tunnel) -> NoReturn:
+        """Beside `_tend`, so that the report stays true while that waits for the peer."""
+        while True:
+            await tunnel.charon.changes.next()
+            if not (current := self._current):
+                continue
+            sa = tunnel.charon.sas.get(current.name)
+            if why := sas.objection(sa, current.basis.ends) if sa else current.complaint or "the peer ended the SA":
+                self._set_problem(why)
+                await self._retire(tunnel)
+            elif sa:
+                await self._see(sa)
+
+    async def _see(self, sa: Sa) -> None:
+        earlier, self._sa = self._sa, sa
+        if earlier is None or earlier.spis != sa.spis:
+            self._epoch, self._keyed_at = self._epoch + 1, int(time.time())
+            self._offload = await in_kernel.offload_of(sa.spis) if self._wants_offload else "none"
+            self._changed()
+
+    async def _tend(self, tunnel: Tunnel) -> NoReturn:
+        delay, resting_until = FIRST_RETRY, 0.0
+        while True:
+            await tunnel.charon.changes.next()
+            if self._asked_for == self.plan.ends and time.monotonic() < resting_until:
+                continue
+            try:
+                await self._step(tunnel, self.plan)
+            except EXPECTED as error:
+                self._set_problem(cause(error))
+                await self._enforce_expiry(tunnel)
+                delay, resting_until = min(2 * delay, LONGEST_RETRY), time.monotonic() + delay
+            else:
+                self._set_problem("")
+                delay = FIRST_RETRY
+
+    async def _step(self, tunnel: Tunnel, plan: Plan) -> None:
+        if self._asked_for != plan.ends:
+            self._asked_for, self._problem = plan.ends, ""
+        outdated_since, self._outdated_since = self._outdated_since, self._outdated_since or time.monotonic()
+        basis, current = self._read_basis(plan.ends), self._current
+        if current is None or current.basis != basis:
+            await self._authenticate(tunnel, basis, plan.demand)
+        elif _is_due_for_a_ppk(current, plan):
+            self._outdated_since = outdated_since  # routine, unless it fails
+            await self._authenticate(tunnel, basis, plan.demand)
+        elif plan.demand > self._demand_met:
+            self._outdated_since = None
+            await self._rekey(tunnel, current)
+        self._outdated_since = None
+        if self._demand_met != plan.demand:
+            self._demand_met = plan.demand
+            self._changed()
+
+    def _read_basis(self, ends: Ends) -> Basis:
+        def read(name: str) -> Secret:
+            if not (file := self._disk.directory / "psk" / name).exists():
+                raise PqsliceError(f"{ends.gateway.node} has no key file {file}; put it there")
+            return psk.read(file.parent, name)
+
+        return Basis(ends, read(ends.gateway.psk_file), read(name) if (name := ends.gateway.ppk_file) else None)
+
+    async def _authenticate(self, tunnel: Tunnel, basis: Basis, demand: int) -> None:
+        """Makes a new IKE SA, the only way by which a PPK gets into the keys. The old one serves until it is up."""
+        charon, ends = tunnel.charon, basis.ends
+        if ends.gateway.method == "mlkem" and sas.kem_name(ends) not in charon.algorithms:
+            cure = "install strongSwan 6 with its `ml` plugin, or use `method: ppk`"
+            raise PqsliceError(f"the strongSwan on {ends.gateway.node} has no ML-KEM; {cure}")
+        ppk_id, ppk = (ends.static_ppk_id, basis.static_ppk) if basis.static_ppk else (None, None)
+        if ends.gateway.ppk_rotation:
+            ppk_id, ppk = await rotation.agree(ends, self._disk.identity())
+        await charon.vici.load_key("IKE", self._handle("IKE"), ends.peer_id, basis.psk)
+        if ppk_id and ppk:
+            await charon.vici.load_key("PPK", self._handle("PPK"), ppk_id, ppk)
+        new = Generation(f"{self.plan.layout.port}-{next(_serials)}", basis, ppk_id, demand)
+        try:
+            sa = await self._negotiate(tunnel, new)
+        except BaseException:
+            await _remove(tunnel, new)
+            raise
+        old, self._current = self._current, new
+        await self._see(sa)
+        log.info("the gateway has a new IKE SA", extra=self._where)
+        if old:
+            await _remove(tunnel, old, SECONDS_TO_PART)
+
+    async def _negotiate(self, tunnel: Tunnel, new: Generation) -> Sa:
+        charon, ends = tunnel.charon, new.basis.ends
+
+        def hear(line: str) -> None:
+            new.complaint = sas.explain(line, ends) or new.complaint
+            if sas.NOT_INSTALLED in line and self._wants_offload:
+                log.warning("the card does not take the gateway's SAs, so the kernel encrypts", extra=self._where)
+                self._wants_offload = False
+
+        charon.listeners[new.name] = hear
+        # `yes` is crypto offload in every release. `auto` would try packet offload, and hide a failure.
+        options = {**tunnel.child_options, "hw_offload": "yes" if self._wants_offload else "no"}
+        await charon.vici.load_connection(new.name, connection.ours(ends, new.ppk_id, options))
+        await charon.vici.initiate(new.name, connection.CHILD)
+        await charon.changes.until(lambda: charon.sas.get(new.name) or new.complaint, SECONDS_TO_NEGOTIATE)
+        if not (sa := charon.sas.get(new.name)):
+            raise PqsliceError(new.complaint or sas.explain(sas.UNANSWERED, ends))
+        if why := sas.objection(sa, ends):
+            raise PqsliceError(why)
+        return sa
+
+    async def _rekey(self, tunnel: Tunnel, current: Generation) -> None:
+        charon, current.complaint = tunnel.charon, ""
+        if not (old := self._sa):
+            raise PqsliceError(self._problem)
+        await charon.vici.rekey_child(old.number)
+        await charon.changes.until(
+            lambda: not self._sa or self._sa.number > old.number or current.complaint, SECONDS_TO_NEGOTIATE
+        )
+        if not self._sa or self._sa.number <= old.number:
+            raise PqsliceError(current.complaint or "the peer has not answered a rekey")
+
+    async def _enforce_expiry(self, tunnel: Tunnel) -> None:
+        """strongSwan would go on rekeying under an old PPK or an old pre-shared key for ever."""
+        self._outdated_since = self._outdated_since or time.monotonic()
+        if (current := self._current) is None:
+            return
+        since = current.started if current.basis.ends.gateway.ppk_rotation else self._outdated_since
+        if time.monotonic() - since > self.plan.ends.security.expire:
+            await self._retire(tunnel)
+
+    async def _retire(self, tunnel: Tunnel) -> None:
+        current, self._current, self._sa = self._current, None, None
+        self._changed()
+        if current:
+            await _remove(tunnel, current)
+
+    def _handle(self, kind: str) -> str:
+        return f"{self.plan.layout.port}-{kind}"
+
+    def _set_problem(self, problem: str) -> None:
+        if problem != self._problem:
+            if problem:
+                log.warning("gateway: %s", problem, extra=self._where)
+            self._problem = problem
+            self._changed()
+
+
+def _is_due_for_a_ppk(current: Generation, plan: Plan) -> bool:
+    if not (rotated := plan.ends.gateway.ppk_rotation):
+        return False
+    return plan.demand > current.demand or time.monotonic() - current.started > (
+        rotated.every or plan.ends.security.rekey
+    )
+
+
+async def _remove(tunnel: Tunnel, generation: Generation, wait: float = 0) -> None:
+    """To the end, even if our task is cancelled, since the charon may be one that other gateways keep running."""
+    tunnel.charon.listeners.pop(generation.name, None)
+    await asyncio.shield(tunnel.charon.vici.remove_connection(generation.name, wait))

@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Builds strongSwan 6 from Debian 13's source package, with the `ml` plugin (ML-KEM), which Debian does not package.
+# Usage: strongswan6.sh PREFIX. It writes nothing outside PREFIX, and does not touch the machine's apt lists.
+set -euo pipefail
+prefix=$(realpath -m "${1:?name the directory to build it in}")
+stamp=$(sha256sum <"$0")$prefix
+[[ $(cat "$prefix/stamp" 2>/dev/null) == "$stamp" ]] && exit
+echo "building strongSwan 6 in $prefix (about two minutes)" >&2
+work=$prefix/work
+rm -rf "$work" && mkdir -p "$work/lists/partial" && cd "$work"
+
+signed="[signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]"
+cat >sources.list <<END
+deb-src $signed http://deb.debian.org/debian trixie main
+deb-src $signed http://deb.debian.org/debian-security trixie-security main
+END
+private=(
+    -o "Dir::Etc::SourceList=$PWD/sources.list" -o Dir::Etc::SourceParts=/nonexistent -o "Dir::State::Lists=$PWD/lists"
+    -o Dir::State::Status=/dev/null -o Dir::Cache=/nonexistent -o Dir::Cache::pkgcache= -o Dir::Cache::srcpkgcache=
+    -o APT::Sandbox::User=root -o Acquire::Retries=3
+)
+apt-get "${private[@]}" -qq update
+apt-get "${private[@]}" -qq source --download-only strongswan >/dev/null
+dpkg-source --no-check -q -x strongswan_*.dsc source # apt has checked it; this applies Debian's security patches
+cd source
+# Debian's changes to the build system are not needed here, and would call for the autotools.
+touch aclocal.m4 && find . \( -name configure -o -name config.h.in -o -name Makefile.in \) -exec touch {} +
+
+plugins=(random nonce openssl hmac kdf ml kernel-netlink kernel-libipsec socket-default vici)
+{
+    ./configure --prefix="$prefix" --sysconfdir="$prefix/etc" --with-piddir=/run --without-systemdsystemunitdir \
+        --disable-defaults --disable-static --enable-{charon,ikev2,swanctl} "${plugins[@]/#/--enable-}" CFLAGS=-O2 &&
+        make -j"$(nproc)" && make install
+} >../log 2>&1 || { tail -20 ../log >&2; exit 1; }
+cd "$prefix" && rm -rf "$work"
+echo "$stamp" >stamp
