@@ -234,10 +234,10 @@ class Endpoint:
     async def _prove(self, channel: Channel, peer: Peer, as_client: bool) -> None:
         """Each end whose certificate names an additional key opens with a signature under it."""
         own, theirs = self._identity, peer.keys.additional
-        if not (theirs or (own and own.additional)):
+        if not own or not (theirs or own.additional):  # a stranger gets none, since it could ask for them without end
             return
         exported = Secret(channel._tls.export_keying_material(proof.EXPORTER_LABEL, 48))
-        if own and own.additional:
+        if own.additional:
             channel.send(await proof.make(own, proof.statement(exported, as_client, own.subject)))
         if theirs:
             refusal = f"{peer.subject.name} did not prove its additional {theirs.algorithm} key"

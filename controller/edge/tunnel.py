@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import socket
+import struct
 import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 AUDIT_INTERVAL = 2
 PROBE_TYPE = 0x88B5
 _PROBE, _ECHO = (bytes.fromhex(f"{to}{ECHO_MAC}{PROBE_TYPE:x}".replace(":", "")) for to in (PROBE_MAC, ECHO_MAC))
+_SENT_AT = struct.Struct("d")
 
 
 @dataclass(frozen=True)
@@ -176,16 +178,17 @@ class Tunnel:
                     sizes = self.path.handle_time(now)
                 for size in sizes:
                     with contextlib.suppress(OSError):  # as good as lost
-                        probes.send(_PROBE + bytes(size))
+                        probes.send(_PROBE + _SENT_AT.pack(now).ljust(size, b"\0"))
             await self._probe_soon.wait(max(0, self.path.next_alarm - time.monotonic()))
 
     async def _listen(self, probes: socket.socket) -> NoReturn:
         """The gateway lets no one else in the slice send to the echo's address."""
         while True:
             frame = await asyncio.get_running_loop().sock_recv(probes, 1 << 16)
-            if frame.startswith(_ECHO):
+            if frame.startswith(_ECHO) and len(frame) >= len(_ECHO) + _SENT_AT.size:
+                (sent_at,) = _SENT_AT.unpack_from(frame, len(_ECHO))
                 with self._noting_changes():
-                    self.path.handle_echo(len(frame) - len(_ECHO))
+                    self.path.handle_echo(len(frame) - len(_ECHO), time.monotonic() - sent_at)
                 self._probe_soon()
             await asyncio.sleep(0)
 

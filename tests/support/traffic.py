@@ -1,13 +1,15 @@
 """Frames in and out of namespaces, and the leak detector."""
 
 import contextlib
+import hashlib
+import random
 import socket
 import struct
 import threading
 import time
 from collections import defaultdict
 
-from support import PATIENCE, eventually
+from support import EMULATED, PATIENCE, eventually
 
 EVERYTHING = 3
 ETHERTYPE = 0x88B7
@@ -113,6 +115,59 @@ class Stream:
         self.repeated = sum(len(each) - len(set(each)) for each in received)
         for tap in self._taps:
             tap.socket.close()
+
+
+class Transfer:
+    """One TCP connection, with random bytes going there and back for as long as the block runs."""
+
+    def __init__(self, fabric, client, server, address):
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        with fabric.socket(server, family) as listener:
+            listener.bind((address, 0))
+            listener.listen()
+            self._near = fabric.socket(client, family)
+            self._near.settimeout(PATIENCE)
+            self._near.connect(listener.getsockname())
+            self._far = listener.accept()[0]
+        self._sent, self._returned, self.count, self._is_over = hashlib.sha256(), hashlib.sha256(), 0, False
+        self._threads = [threading.Thread(target=job, daemon=True) for job in (self._send, self._echo)]
+
+    def _send(self):
+        dice = random.Random(1)
+        while not self._is_over:
+            self._near.sendall(block := CANARY + dice.randbytes(50_000 // (10 if EMULATED else 1)))
+            self._sent.update(block)
+            self._returned.update(self._read(len(block)))
+            self.count += 1
+            time.sleep(0.01)
+
+    def _read(self, length):
+        received = b""
+        while len(received) < length and (more := self._near.recv(length - len(received))):
+            received += more
+        return received
+
+    def _echo(self):
+        while block := self._far.recv(1 << 16):
+            self._far.sendall(block)
+
+    def goes_on(self):
+        target = self.count + 5
+        return eventually(lambda: self.count >= target)
+
+    def __enter__(self):
+        for thread in self._threads:
+            thread.start()
+        self.goes_on()
+        return self
+
+    def __exit__(self, failure, *_):
+        self._is_over = True
+        self._threads[0].join()
+        self._near.close()
+        self._threads[1].join(PATIENCE)
+        self._far.close()
+        assert failure or self._sent.digest() == self._returned.digest()
 
 
 class Wire:

@@ -13,7 +13,7 @@ import pytest
 from support import PATIENCE, PQSLICE, eventually
 from support.chaos import Chaos
 from support.fabric import Fabric, pair
-from support.traffic import CANARY, Stream, Tap, Wire, frame
+from support.traffic import CANARY, Stream, Tap, Transfer, Wire, frame
 
 from pqslice.common.namespaces import run_in
 from pqslice.controller.support.frames import send_plaintext_vxlan
@@ -296,6 +296,32 @@ def test_every_pairing_over_ipv6(fabric):
         forge(fabric, "pooled", b"forged")
         settled(fabric, "pooled", tap)
         assert not tap.heard(b"forged")
+
+
+def test_a_kernel_guest_behind_a_steering_node_and_a_roaming_client_share_a_kernel_gateway(fabric):
+    wanted = topology(6)
+    wanted["nodes"] = {name: wanted["nodes"][name] for name in NODES[:3]}
+    wanted["nodes"]["bare-3"] |= {"offload": "steer", "uplink": "p0"}
+    guest = {"node": "bare-3", "port": "vf0", "address": "2001:db8::99", "mac": "02:00:00:00:01:01"}
+    clients = {"gateway": "pool-1", "pool": "10.0.0.128/25", "members": {"vm": guest, "laptop": {}}}
+    wanted["slices"] = {"pooled": wanted["slices"]["pooled"] | {"clients": clients}}
+    fabric.apply(wanted)
+
+    def backends():
+        return {each["name"]: each["backend"] for each in fabric.api.get("/clients?state=up").json()["items"]}
+
+    eventually(lambda: backends() == {"vm": "kernel", "laptop": "engine"}, lambda: fabric.api.get("/clients").text)
+    with Tap(fabric, "@network", None) as underlay, Transfer(fabric, "pooled/vm", "pooled/two", "10.0.0.2") as transfer:
+        with Transfer(fabric, "pooled/laptop", "pooled/vm", "10.0.0.128") as between_clients:
+            fabric.write("POST", "/slices/pooled/rekey")
+            assert transfer.goes_on() and between_clients.goes_on()
+        assert not underlay.heard(CANARY)
+    assert "true" in fabric.run("bare-3", "ovs-vsctl", "get", "Open_vSwitch", ".", "other_config:hw-offload")
+    assert not xfrm(fabric, "bare-3", "state") and "2001:db8::99" in xfrm(fabric, "pool-1", "state", "list", "nokeys")
+    xfrm(fabric, "pooled/vm", "policy", "deleteall", "dir", "out", "action", "allow")
+    with Tap(fabric, "bare-3", "vf0") as host:
+        fabric.pings("pooled/vm", "10.0.0.2", "-p", CANARY.hex())
+        assert not host.heard(CANARY)
 
 
 def test_a_guaranteed_slice_goes_through_its_own_queue(fabric):

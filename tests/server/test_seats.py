@@ -1,0 +1,140 @@
+"""Clients' addresses, tokens and keys, through the changes that a fabric goes through."""
+
+import pytest
+
+from pqslice.common.errors import BadInput, Conflict, Forbidden
+from pqslice.common.secret import Secret
+from pqslice.controller.protocol import Facts, client_id
+from pqslice.controller.server import allocation, backups, edits, grants, seats
+from pqslice.controller.server.state import ONLY, Member, Meta, State
+from pqslice.controller.server.view import View
+from pqslice.controller.topology.model import Slice, Topology
+from pqslice.pqc.credentials import PrivateKeys
+from pqslice.pqc.suite import Algorithms
+
+KEYS, SMALL_KEYS = (PrivateKeys.generate(Algorithms(each)).public for each in ("ML-DSA-87", "ML-DSA-44"))
+NODES = {"a": {"address": "192.0.2.1"}, "b": {"address": "192.0.2.2"}}
+NODES["host"] = {"address": "192.0.2.3", "uplink": "p0", "offload": "steer"}
+GUEST = {"ip": "10.0.0.9", "node": "host", "port": "pf0vf0", "address": "192.0.2.101", "mac": "02:00:00:00:01:01"}
+
+
+def red(**clients):
+    db = {"node": "b", "port": "auto", "ip": "10.0.0.1/24"}
+    return {"endpoints": {"db": db}, "clients": {"gateway": "a", "pool": "10.0.0.0/30"} | clients}
+
+
+class Fabric:
+    def __init__(self, **clients):
+        facts = Facts(backend="kernel", uplink="p0", uplink_mtu=9000, mode="host")
+        members = {name: Member(fingerprint=name, facts=facts) for name in NODES}
+        self.view = View(State(meta={ONLY: Meta(format=1, deployment="d", servers=[])}, members=members))
+        self.apply(red=red(**clients))
+
+    def change(self, edit, *arguments):
+        result = edit(draft := self.view.state.draft(), *arguments)
+        allocation.settle(self.view, draft, {})
+        self.view = View(draft, self.view)
+        assert all(self.view.intent(node) == View(draft).intent(node) for node in NODES)
+        return result
+
+    def apply(self, keys=None, **slices):
+        self.change(edits.apply_topology, Topology(name="f", nodes=NODES, slices=slices, **keys or {}), True, False)
+
+    def enrol(self, name, token=None, keys=KEYS, gateway="a"):
+        token = token or self.change(seats.invite, "red", name, 60)
+        self.change(seats.enrol, gateway, client_id(self.view.state.slices["red"].id, name), token, keys)
+
+    @property
+    def addresses(self):
+        return {name: str(seat.ip) for name, seat in self.view.state.slices["red"].seats.items()}
+
+    @property
+    def admitted(self):
+        parts = (part for node in NODES for part in self.view.intent(node).slices.values() if part.edge)
+        return {name for part in parts for name in part.edge.clients}
+
+
+def test_addresses_come_from_the_pool_and_stay():
+    fabric = Fabric(members={"laptop": {}})
+    fabric.enrol("phone")
+    assert fabric.addresses == {"laptop": "10.0.0.2/24", "phone": "10.0.0.3/24"}
+    with pytest.raises(Conflict, match="is full; widen it"):
+        fabric.enrol("tablet")
+    with pytest.raises(BadInput, match=r"10\.0\.0\.3 is also"):
+        fabric.apply(red=red(members={"laptop": {"ip": "10.0.0.3"}}))
+    fabric.apply(red=red(pool="10.0.0.0/25", members={"board": {}, "laptop": {}}))
+    assert fabric.addresses == {"board": "10.0.0.4/24", "laptop": "10.0.0.2/24", "phone": "10.0.0.3/24"}
+    fabric.apply(red=red(pool="10.0.0.128/25"))
+    assert fabric.addresses == {"phone": "10.0.0.128/24"} and fabric.admitted == {"phone"}
+
+
+def test_a_token_enrols_one_key_under_one_name_at_one_gateway():
+    fabric = Fabric(members={"laptop": {}, "board": {}})
+    replaced, token = (fabric.change(seats.invite, "red", "laptop", 60) for _ in range(2))
+    for name, options, refusal in [
+        ("laptop", {"token": replaced}, "used, replaced or revoked"),
+        ("board", {"token": token}, "used, replaced or revoked"),
+        ("laptop", {"token": token, "gateway": "b"}, "was revoked"),
+        ("laptop", {"token": token, "keys": SMALL_KEYS}, "against its policy"),
+        ("laptop", {"token": Secret(b"")}, "was revoked"),
+    ]:
+        with pytest.raises(BadInput, match=refusal):
+            fabric.enrol(name, **options)
+    fabric.enrol("laptop", token)
+    assert fabric.admitted == {"laptop"} and not fabric.view.state.tokens
+    with pytest.raises(Conflict, match="red/laptop has joined with ML-DSA-87"):
+        fabric.apply({"identities": {"signatures": "ML-DSA-65"}}, red=red(members={"laptop": {}}))
+
+
+@pytest.mark.parametrize(
+    "cut_off",
+    [
+        lambda fabric: fabric.change(seats.revoke, "red", "laptop"),
+        lambda fabric: (fabric.apply(red=red()), fabric.apply(red=red(members={"laptop": {}}))),
+        lambda fabric: (fabric.apply(), fabric.apply(red=red(members={"laptop": {}}))),
+        lambda fabric: fabric.apply(red=red(gateway="b", members={"laptop": {}})),
+        lambda fabric: fabric.change(lambda draft: draft.members.update(a=draft.members["b"])),
+        lambda fabric: fabric.change(edits.remove_node, "a", True),
+    ],
+    ids=["revoked", "undeclared", "slice-made-anew", "another-gateway", "gateway-enrolled-anew", "gateway-removed"],
+)
+def test_what_cuts_a_client_off(cut_off):
+    fabric = Fabric(members={"laptop": {}})
+    fabric.enrol("laptop")
+    cut_off(fabric)
+    assert not fabric.admitted
+
+
+def test_a_backup_brings_no_revoked_client_back():
+    fabric = Fabric()
+    for name in ("lost", "kept"):
+        fabric.enrol(name)
+    saved = fabric.view.state
+    fabric.change(seats.revoke, "red", "lost")
+    fabric.change(backups.restore_intent, saved)
+    assert fabric.admitted == {"kept"}
+    fabric.apply()
+    fabric.change(backups.restore_intent, saved)
+    assert not fabric.admitted
+
+
+def test_a_guests_port_and_address_are_its_own_until_it_goes():
+    fabric = Fabric(members={"vm": GUEST})
+    assert [each.name for each in fabric.view.intent("host").guests] == ["vm"] and not fabric.view.intent("host").slices
+    for differs, refusal in [
+        ({"address": "192.0.2.102"}, "is taken by red/vm"),
+        ({"port": "pf0vf1"}, "is also red/vm's"),
+    ]:
+        with pytest.raises(Conflict, match=refusal):
+            fabric.change(edits.put_slice, "blue", Slice(**red(members={"vm": GUEST | differs})), "api", False)
+    fabric.apply()
+    fabric.apply(blue=red(members={"vm": GUEST}))
+    fabric.change(edits.remove_node, "host", True)
+    assert not fabric.view.state.slices["blue"].seats
+
+
+def test_a_tenant_cannot_open_its_slice_to_the_outside():
+    state = Fabric().view.state
+    assert grants.confine(state, "red", Slice(**red(), dscp=8), "acme").dscp == 8
+    with pytest.raises(Forbidden, match="only an operator"):
+        grants.confine(state, "red", Slice(**red(gateway="b")), "acme")

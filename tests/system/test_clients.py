@@ -1,0 +1,230 @@
+"""Edge clients behind real NAT, and guests behind a steering node, in one lab."""
+
+import asyncio
+import contextlib
+import json
+import socket
+
+import pytest
+from scapy.layers.inet import ICMP, IP, TCP, UDP
+from scapy.layers.l2 import ARP, Dot1Q, Ether
+from support import PQSLICE, eventually
+from support.fabric import Fabric
+from support.traffic import CANARY, Tap, Transfer, frame
+
+from pqslice.common.errors import PqsliceError
+from pqslice.common.namespaces import run_in
+from pqslice.common.secret import Secret
+from pqslice.controller.edge import enrolment
+from pqslice.controller.protocol import ClientToken, Enrol
+from pqslice.dpu.engine_client import EngineControl
+from pqslice.lab.wiring import SERVER_ADDRESS
+from pqslice.pqc import tls
+from pqslice.pqc.credentials import PrivateKeys
+from pqslice.pqc.identity import Identity
+
+pytestmark = pytest.mark.system
+
+NAT, PORT, GATEWAY = "@nat.a", 7475, "192.0.2.1"
+GUEST = {"node": "host", "port": "pf0vf0", "address": "192.0.2.101", "mac": "02:00:00:00:01:01"}
+
+
+def served(port, **clients):
+    db = {"node": "b", "port": port, "ip": ["10.0.0.2/24", "fd00::2/64"]}
+    return {"endpoints": {"db": db}, "clients": {"gateway": "a"} | clients}
+
+
+TOPOLOGY = {
+    "name": "test",
+    "identities": {"signatures": ["ML-DSA-44", "ML-DSA-87"], "additional": ["Falcon-512", "none"]},
+    "nodes": {
+        "a": {"address": GATEWAY, "tunnel_pool": "198.18.1.0/24"},
+        "b": {"address": "192.0.2.2"},
+        "host": {"address": "198.51.100.1", "uplink": "p0", "offload": "steer"},
+    },
+    "slices": {
+        "red": served("pf0vf0", pool="10.0.0.128/25", members={"laptop": {}}),
+        "blue": served("pf0vf1", members={"vm": GUEST | {"ip": "fd00::9"}}),
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def fabric():
+    with Fabric.up(TOPOLOGY) as made:
+        yield made
+
+
+def status_of(fabric, key):
+    name, client = key.split("/")
+    return fabric.api.get(f"/slices/{name}").json()["status"]["clients"].get(client, {})
+
+
+def until(fabric, key, condition):
+    return eventually(lambda: condition(found := status_of(fabric, key)) and found, lambda: status_of(fabric, key))
+
+
+def home(fabric, key):
+    return fabric.system.home(fabric.lab.place_of(key))
+
+
+@contextlib.contextmanager
+def on_the_path(fabric, rule):
+    chain = "add chain inet test path { type filter hook forward priority 0; }"
+    fabric.run(NAT, "nft", "-f", "-", stdin=f"add table inet test\n{chain}\nadd rule inet test path {rule}\n")
+    try:
+        yield lambda: fabric.run(NAT, "nft", "list", "table", "inet", "test")
+    finally:
+        fabric.run(NAT, "nft", "delete", "table", "inet", "test")
+
+
+def move(fabric, address):
+    """To another address behind the NAT, as between two access points."""
+    (old,) = json.loads(fabric.run("red/laptop", "ip", "-json", "-4", "address", "show", "eth0"))[0]["addr_info"]
+    (route,) = json.loads(fabric.run(NAT, "ip", "-json", "route", "get", old["local"]))
+    fabric.system.ip(NAT, [f"route add {address} dev {route['dev']}"])
+    lines = [f"address add {address} dev eth0", f"address delete {old['local']}/32 dev eth0"]
+    fabric.system.ip("red+laptop", lines)
+
+
+def test_tcp_outlasts_a_rekey_a_move_and_loss_behind_nat(fabric):
+    before = until(fabric, "red/laptop", lambda now: now["heard_from"].count(":"))
+    first = before["heard_from"].partition(":")[0]
+    (second,) = {"198.19.0.2", "198.19.0.3"} - {first}
+    with (
+        Tap(fabric, "@network", None) as underlay,
+        on_the_path(fabric, "numgen random mod 100 < 2 counter drop") as lost,
+        Transfer(fabric, "red/laptop", "red/db", "10.0.0.2") as transfer,
+    ):
+        fabric.write("POST", "/slices/red/rekey")
+        assert status_of(fabric, "red/laptop")["epoch"] == before["epoch"] + 1 and transfer.goes_on()
+        fabric.system.ip(NAT, [f"address delete {first}/32 dev eth0"])  # of which the client hears nothing
+        remapped = until(fabric, "red/laptop", lambda now: now["heard_from"].startswith(second))["heard_from"]
+        assert transfer.goes_on()
+        move(fabric, "192.168.7.7")
+        until(fabric, "red/laptop", lambda now: ":" in now["heard_from"] != remapped and now["state"] == "up")
+        assert transfer.goes_on() and "packets 0 " not in lost()
+        assert not underlay.heard(CANARY) and underlay.heard(socket.inet_aton(second))
+
+
+def test_a_replayed_or_forged_packet_does_not_move_a_client(fabric):
+    before = status_of(fabric, "red/laptop")
+    with Tap(fabric, "a", "p0") as uplink, fabric.socket("b", socket.AF_INET, socket.SOCK_DGRAM) as stranger:
+        assert fabric.pings("red/laptop", "10.0.0.2")
+        genuine = next(
+            bytes(each[UDP].payload) for each in map(Ether, uplink.frames) if UDP in each and each.dport == PORT
+        )
+        for packet in (genuine, genuine[:4] + b"\x00\xff\xff\xff" + genuine[8:]):
+            stranger.sendto(packet, (GATEWAY, PORT))
+        after = until(fabric, "red/laptop", lambda now: {"replayed", "auth_failed"} <= now["drops"].keys())
+    assert after["heard_from"] == before["heard_from"]
+
+
+def test_a_path_that_narrows_without_a_word_is_found_and_tcp_goes_on(fabric):
+    with (
+        Transfer(fabric, "red/laptop", "red/db", "10.0.0.2") as transfer,
+        on_the_path(fabric, "meta l4proto udp meta length > 1100 drop"),
+    ):
+        # 1100 less IP, UDP, ESP, VXLAN and Ethernet
+        until(fabric, "red/laptop", lambda now: now.get("path_mtu") == 1100 - 20 - 8 - 34 - 16 - 14)
+        assert transfer.goes_on() and fabric.pings("red/laptop", "10.0.0.2", "-Mdo", "-s980")
+        assert not fabric.pings("red/laptop", "10.0.0.2", "-Mdo", "-s981")
+
+
+def test_a_client_reaches_no_other_slice_and_only_as_itself(fabric):
+    own = status_of(fabric, "red/laptop")
+
+    def packet(text, mac=own["mac"], ip="10.0.0.128"):
+        return Ether(src=mac, dst="ff:ff:ff:ff:ff:ff") / IP(src=ip, dst="10.0.0.2") / UDP() / text
+
+    with Tap(fabric, "red/laptop", "pqs0") as laptop, Tap(fabric, "red/db") as red, Tap(fabric, "blue/db") as blue:
+        for tag in range(1, 9):  # the gateway's numbers for its tunnels
+            laptop.send(Ether(src=own["mac"], dst="ff:ff:ff:ff:ff:ff") / Dot1Q(vlan=tag) / packet("forged")[IP])
+        for each in (packet("forged", ip="10.0.0.7"), packet("forged", mac="02:00:00:00:00:07"), packet("honest")):
+            laptop.send(each)
+        eventually(lambda: red.heard(b"honest"))
+        assert fabric.pings("blue/vm", "fd00::2")
+        assert not red.heard(b"forged") and not blue.heard(b"forged") and not blue.heard(b"honest")
+
+
+def test_its_identity_opens_nothing_else(fabric):
+    identity = Identity.load(home(fabric, "red/laptop") / "state/client/identity.pem")
+    keys, endpoint = PrivateKeys.from_pem(Secret(identity.file.read_bytes())), tls.Endpoint([identity.root], identity)
+    other = ClientToken.decode(Secret((home(fabric, "blue/vm") / "token").read_bytes()), "")
+
+    async def call(host, port, role):
+        with contextlib.closing(await endpoint.connect(host, port, role)) as channel:
+            await channel.receive(1 << 20)
+
+    async def ask(token):
+        await enrolment._ask(
+            GATEWAY, PORT, other.fingerprint, Enrol(client=other.client, token=token, request=keys.request()), keys
+        )
+
+    for attempt, refusal in [
+        (lambda: call(GATEWAY, 7472, "node"), "closed"),
+        (lambda: call(str(SERVER_ADDRESS), 7471, "server"), "closed"),
+        (lambda: ask(""), "was revoked, or another has enrolled"),
+        (lambda: ask(other.credential), "has been used"),
+    ]:
+        with pytest.raises((PqsliceError, ConnectionResetError), match=f"{refusal}|reset"):
+            run_in(fabric.system.namespace("b"), lambda: asyncio.run(attempt()))  # noqa: B023
+    assert "is the client" in fabric.system.log("a", "controller").read_text()
+    assert fabric.client(other.credential).get("/status").status_code == 401
+
+
+def test_a_guest_reaches_its_slice_and_its_plaintext_goes_nowhere(fabric):
+    mac, address = GUEST["mac"], GUEST["address"]
+    to_all, to_gateway = Ether(src=mac, dst="ff:ff:ff:ff:ff:ff"), IP(src=address, dst=GATEWAY)
+    stopped = [
+        frame(b"", source=mac),
+        to_all / to_gateway / ICMP() / CANARY,
+        to_all / to_gateway / UDP(dport=14789) / CANARY,
+        to_all / to_gateway / TCP(dport=7472) / CANARY,
+        to_all / IP(src=address, dst="192.0.2.2") / UDP(dport=14500) / CANARY,
+        to_all / IP(src="192.0.2.2", dst=GATEWAY) / UDP(dport=14500) / CANARY,
+        to_all / IP(src=address, dst=GATEWAY, proto=50, frag=1) / CANARY,
+        to_all / Dot1Q(vlan=5) / to_gateway / UDP(dport=14500) / CANARY,
+        to_all / ARP(hwsrc=mac, psrc=GATEWAY, pdst="192.0.2.2") / CANARY,
+        Ether(src="02:00:00:00:00:07", dst="ff:ff:ff:ff:ff:ff") / to_gateway / UDP(dport=14500) / CANARY,
+    ]
+    with Tap(fabric, "@network", None) as underlay, Tap(fabric, "blue/vm") as guest:
+        with Transfer(fabric, "blue/vm", "blue/db", "fd00::2") as transfer:
+            fabric.write("POST", "/slices/blue/rekey")
+            assert transfer.goes_on()
+        for packet in [*stopped, to_all / to_gateway / UDP(dport=14500) / b"passes"]:
+            guest.send(packet)
+        eventually(lambda: underlay.heard(b"passes"))
+        assert not underlay.heard(CANARY)
+        assert not fabric.pings("b", address, "-p", CANARY.hex()) and not guest.heard(CANARY)
+    eventually(lambda: fabric.api.get("/slices/blue").json()["status"]["drops"]["not_encrypted"] >= len(stopped))
+    host = fabric.system.home("host")
+    assert asyncio.run(EngineControl(host).call("dump"))["tunnels"] == []
+    assert "security" not in (host / "state/node/intent.json").read_text()
+
+
+def test_traffic_outlasts_the_gateways_controller_and_a_client_comes_back_under_a_new_ca(fabric):
+    old_root = Identity.load(file := home(fabric, "red/laptop") / "state/client/identity.pem").root
+    with Transfer(fabric, "red/laptop", "red/db", "10.0.0.2") as transfer:
+        fabric.lab.stop("a", "controller", kill=True)
+        assert transfer.goes_on()
+        fabric.lab.start("a", "controller")
+        fabric.lab.stop("red/laptop", None, kill=True)
+        assert "dev pqs0" in fabric.run("red/laptop", "ip", "route", "get", "10.0.0.2"), "so nothing leaves in clear"
+        fabric.cli("ca", "rotate", "--root-file", fabric.system.home("@server") / "new-root.pem", "--wait")
+        assert status_of(fabric, "red/laptop")["state"] == "waiting" and fabric.until_healthy()
+        fabric.lab.start("red/laptop", None)
+        for key in ("red/laptop", "blue/vm"):
+            until(fabric, key, lambda now: now["state"] == "up")
+        assert transfer.goes_on() and Identity.load(file).root != old_root
+
+
+def test_a_revoked_client_is_cut_off_and_says_so(fabric):
+    spi = status_of(fabric, "red/laptop")["spis"][0]
+    fabric.cli("client", "revoke", "red/laptop", "--wait")
+    assert not fabric.pings("red/laptop", "10.0.0.2")
+    assert str(int(spi, 16)) not in str(asyncio.run(EngineControl(fabric.system.home("a")).call("dump")))
+    eventually(lambda: not fabric.system.pid("red+laptop", "client"))
+    assert "this client was revoked" in fabric.system.log("red+laptop", "client").read_text()
+    assert fabric.run("red/laptop", PQSLICE, "disconnect") == "Disconnected.\n"
+    assert "pqs0" not in fabric.run("red/laptop", "ip", "link")
