@@ -87,4 +87,6 @@ def cause(error: BaseException) -> str:
     """An exception as the end of a sentence."""
     if isinstance(error, OSError) and error.errno and error.errno > 0:
         return os.strerror(error.errno).lower()
+    if isinstance(error, OSError) and error.strerror:  # a name server's
+        return error.strerror.lower()
     return str(error) or ("timed out" if isinstance(error, TimeoutError) else type(error).__name__)

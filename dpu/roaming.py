@@ -44,9 +44,12 @@ class WithRoaming:
         await self._holder(tag).remove_inbound(tag, spi)
 
     async def remove_tunnel(self, tag: int) -> None:
-        await self._holder(tag).remove_tunnel(tag)
-        if self._roaming and tag in self._roaming:
-            self._roaming.remove(tag)
+        if not (self._roaming and tag in self._roaming):
+            await self._main.remove_tunnel(tag)
+            return
+        with contextlib.suppress(BackendError):  # no flow leads to it, and the next `read` shows what is left
+            await self._engine.remove_tunnel(tag)
+            self._roaming.discard(tag)
             if not self._roaming:
                 await self._engine.detach_roaming()
 

@@ -8,6 +8,7 @@ from typing import Any
 from pqslice.common.errors import PqsliceError
 from pqslice.common.tasks import run_tool
 from pqslice.controller.edge.messages import Admission
+from pqslice.controller.topology.model import IPV6_LEAST_MTU
 from pqslice.dpu.backend import Address, Network
 from pqslice.dpu.engine_client import TRUNK_MTU
 from pqslice.dpu.links import OUR_PROTOCOL
@@ -15,7 +16,6 @@ from pqslice.ovs import shield
 
 NAME, ENGINE_END = "pqs0", "pqs0-engine"
 _OURS = "pqslice"  # starts its alias, which also says what it was made for
-_IPV6_LEAST_MTU = 1280
 
 
 async def put(admission: Admission, kernel_to: Address | None, path_mtu: int | None = None) -> None:
@@ -76,7 +76,7 @@ def _prefix(printed: str, admission: Admission) -> str:
 
 def _routes(admission: Admission, path_mtu: int | None) -> Iterator[str]:
     """Their metric lets them win over a LAN with the same prefix, without replacing its route."""
-    mtu = max(path_mtu or admission.mtu, _IPV6_LEAST_MTU if admission.ip.version == 6 else 0)
+    mtu = max(path_mtu or admission.mtu, IPV6_LEAST_MTU if admission.ip.version == 6 else 0)
     ours = f"dev {NAME} proto {OUR_PROTOCOL} metric 1" + f" mtu {mtu}" * (mtu < admission.mtu)
     yield f"route replace {admission.ip.network} {ours} src {admission.ip.ip}"
     yield from (f"route replace {each.subnet} via {each.via} {ours}" for each in admission.routes)

@@ -66,8 +66,9 @@ class Tunnel:
     def __init__(self, name: str, ground: Ground, admission: Admission, backend: esp.Backend, home: File) -> None:
         self.ground, self.admission, self._backend = ground, admission, backend
         self._tag = 0 if ground.kind == "engine" else 1
+        self._name, self._id = wanted.client_peer(name), TunnelId(admission.slice, ground.gateway)
         self._nudge, self._probe_soon, self.changed = Nudge(), Nudge(), Changes()
-        self.keys = Tunnels(wanted.client_peer(name), backend, self._on_keys, functools.partial(psk.read, home / "psk"))
+        self.keys = Tunnels(self._name, backend, self._on_keys, functools.partial(psk.read, home / "psk"))
         self.path, self.has_ended = Path(admission.mtu), False
         self._narrowed_to: int | None = None
 
@@ -137,17 +138,20 @@ class Tunnel:
         )
         tunnel = esp.Tunnel(self._tag, admission.vni, route, admission.mtu, admission.dscp, tcp_mtu=self._narrowed_to)
         policy = wanted.policy_of(admission.security, admission.vni, agreed)
-        tunnel_id = TunnelId(admission.slice, self.ground.gateway)
         await self.keys.establish(
-            {tunnel_id: WantedTunnel(tunnel, policy, admission.security.expire, admission.slice_name)}, 0
+            {self._id: WantedTunnel(tunnel, policy, admission.security.expire, admission.slice_name)}, 0
         )
         for refusal in self.keys.refused.values():
             raise PqsliceError(refusal)
 
     async def _keep_up(self) -> NoReturn:
-        mtu = None
+        mtu, problem = None, ""
         while True:
             await self._nudge.wait(AUDIT_INTERVAL)
+            exchange = self.keys.exchange_of(self._id)
+            if exchange and exchange.problem not in ("", problem):
+                log.warning("no new keys: %s", exchange.problem.replace(self._name, "this machine"))
+            problem = exchange.problem if exchange else problem
             if self.path.mtu != mtu:
                 self._announce(mtu, mtu := self.path.mtu)
             if mtu and mtu != self._narrowed_to:
@@ -163,7 +167,9 @@ class Tunnel:
 
     def _announce(self, before: int | None, mtu: int | None) -> None:
         admission = self.admission
-        if mtu is None:
+        if mtu is None and self._tag not in self.keys.keyed:
+            log.warning("cut off from %s, for want of keys", admission.slice_name)
+        elif mtu is None:
             log.warning("probes do not come back; UDP port %d or ESP may be blocked", self.ground.esp_port)
         elif before is None:
             log.info("in %s as %s, on %s", admission.slice_name, admission.ip, interface.NAME, extra={"mtu": mtu})

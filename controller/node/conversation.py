@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from pqslice.common import codec
-from pqslice.common.tasks import first_to_end
+from pqslice.common.tasks import Allowance, first_to_end
 from pqslice.controller.node.tunnels import Tunnels
 from pqslice.controller.protocol import HEARTBEAT, SILENCE
 from pqslice.pqc import messages
 from pqslice.pqc.tls import Channel, ChannelError, Endpoint
+
+LONGEST_RATIONED = 16 << 10
 
 
 async def converse(
@@ -19,14 +21,19 @@ async def converse(
     endpoint: Endpoint,
     greeted: Callable[[], None] = lambda: None,
     on_other: Callable[[bytes], None] = lambda _: None,
+    allowance: Allowance | None = None,
 ) -> None:
-    """Until the channel breaks. `on_other` gets the messages that are not the exchange's."""
+    """Until the channel breaks. `on_other` gets the messages that are not the exchange's.
+
+    A peer that is trusted less than a node gets an `allowance` of messages, and they must be short.
+    """
+    longest = LONGEST_RATIONED if allowance else messages.LONGEST_MESSAGE
 
     async def listen() -> NoReturn:
         while True:
             async with asyncio.timeout(SILENCE):
                 await channel.drain()  # a peer that does not read cannot make us queue without end
-                received = await channel.receive_batch(messages.LONGEST_MESSAGE)
+                received = await channel.receive_batch(longest)
             batch = []
             for raw in received:
                 if (message := messages.decode(raw)) is None:
@@ -39,7 +46,7 @@ async def converse(
                 greeted()
             if channel.peer and channel.peer.root not in endpoint.roots:
                 raise ChannelError("its certificate is from a CA that was retired")
-            await asyncio.sleep(0)  # reading what is already there does not yield
+            await asyncio.sleep(allowance.spend(len(received)) if allowance else 0)  # reading may not have yielded
 
     async def ping() -> NoReturn:
         while True:

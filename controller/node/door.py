@@ -26,7 +26,7 @@ from pqslice.pqc.tls import Channel, ChannelError, Endpoint
 log = logging.getLogger(__name__)
 
 ENROLMENTS_PER_SECOND, ENROLMENT_BURST = 5, 100  # anyone may ask, and each costs a server a signature
-MESSAGES_PER_SECOND, MESSAGE_BURST = 2, 50  # each change of a client's standing costs a pass and a report
+MESSAGES_PER_SECOND, MESSAGE_BURST = 10, 100  # from one client; each may cost an exchange, a pass and a report
 LEAST_TCP_MTU = 256
 
 Relay = Callable[[Enrol], Awaitable[Certified | Refused]]
@@ -116,8 +116,6 @@ class Door:
         about = {"slice": admission.slice_name, "client": tunnel_id.peer.partition(".")[2], "address": visit.address}
 
         def on_other(raw: bytes) -> None:
-            if not allowance.permits_one():
-                raise ChannelError("it sends too many messages")
             if isinstance(standing := messages.decode(raw), Standing):
                 visit.standing = standing
                 self._note_path(tunnel_id, standing.path_mtu, admission)
@@ -128,7 +126,9 @@ class Door:
         self._changed(tunnel_id.slice)
         try:
             visit.channel.send(codec.encode(admission))
-            await converse(self._tunnels, tunnel_id.peer, visit.channel, self._endpoint, on_other=on_other)
+            await converse(
+                self._tunnels, tunnel_id.peer, visit.channel, self._endpoint, on_other=on_other, allowance=allowance
+            )
         except EXPECTED as error:
             log.info("client gone: %s", cause(error), extra=about)
             if self.visits.get(tunnel_id) is visit:

@@ -9,7 +9,7 @@ from pqslice.common.derived import Derived
 from pqslice.controller.gateways import reports
 from pqslice.controller.node.data_path import DataPath
 from pqslice.controller.node.placement import port_report
-from pqslice.controller.node.wanted import LOCALNET, TunnelId, clients_of
+from pqslice.controller.node.wanted import LOCALNET, TunnelId, client_peer, clients_of
 from pqslice.controller.protocol import ClientReport, EndpointReport, SliceIntent, SliceReport, Trouble, TunnelReport
 from pqslice.controller.topology.gateways import port_of
 from pqslice.controller.topology.units import format_duration
@@ -124,6 +124,9 @@ def _tunnel(path: DataPath, tunnel_id: TunnelId, cut_off: str, unproven: Trouble
     tunnel, exchange = wanted.tunnel, path.tunnels.exchange_of(tunnel_id)
     keyed, state = path.tunnels.keyed.get(tunnel.tag), path.tunnels.state.tunnels.get(tunnel.tag)
     obstacle = cut_off or path.tunnels.refused.get(tunnel_id) or (exchange.problem if exchange else "")
+    obstacle = (
+        obstacle.replace(tunnel_id.peer, "the client") if tunnel_id.peer.startswith(client_peer("")) else obstacle
+    )
     trouble = unproven
     if path.trouble:
         trouble = path.trouble

@@ -25,7 +25,10 @@ def judge(
         state, reason = port.state, port.reason
     elif not is_enrolled:
         why = "it knows its gateway by another key" if seat.fingerprint else "it has not enrolled"
-        state, reason = "waiting", why + ("" if seat.token else "; give it a token from `pqslice client token`")
+        state, reason = (
+            "waiting",
+            why + ("" if seat.token in view.state.tokens else "; give it a token from `pqslice client token`"),
+        )
     elif not found or not (is_current or not found.trouble):
         state, reason = unapplied.state, unapplied.reason
     else:

@@ -11,6 +11,7 @@ from pqslice.controller.topology.admission import booking
 from pqslice.controller.topology.underlay import Hop, Underlay
 
 LONGEST_GAP = 60  # seconds; an average over more would pass for the present rate
+CLIENTS = "(clients)"  # in place of a node, for all of a slice's clients that no node steers for
 
 
 class Flow(NamedTuple):
@@ -42,10 +43,14 @@ class Meter:
         # A node that is down may repeat its last count, which would keep its last rate alive.
         clocks = {node.name: node.counted_at for node in status.nodes if node.counted_at and node.state != "down"}
         vnis = {each.name: each.vni for each in status.slices}
-        sent: dict[str, dict[_Counted, int]] = defaultdict(dict)
+        sent: dict[str, dict[_Counted, int]] = defaultdict(Counter)  # by the node that has counted it
         for tunnel in status.tunnels:
             for sender, receiver, count in zip(tunnel.nodes, reversed(tunnel.nodes), tunnel.bytes, strict=False):
                 sent[sender][Flow(tunnel.slice, sender, receiver), vnis[tunnel.slice]] = count
+        for client in (each for entry in status.slices for each in (entry.clients or {}).values()):
+            ends = client.gateway, client.steered.node if client.steered else CLIENTS
+            for way, count in zip((ends, ends[::-1]), client.bytes, strict=False):
+                sent[client.gateway][Flow(client.slice, *way), vnis[client.slice]] += count
         self._readings = {node: _next(self._readings.get(node), clock, sent[node]) for node, clock in clocks.items()}
         return {
             key[0]: rate
@@ -70,7 +75,8 @@ def spread(underlay: Underlay, rates: Mapping[Flow, int]) -> dict[Hop, float]:
     load: dict[Hop, float] = defaultdict(float)
     wanted: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for flow, rate in rates.items() if underlay.links else ():
-        wanted[flow.sender][flow.receiver] += rate
+        if CLIENTS not in flow:
+            wanted[flow.sender][flow.receiver] += rate
     for source, arriving in wanted.items():
         previous = underlay.previous_hops(source)
         while arriving:

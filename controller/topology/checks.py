@@ -9,6 +9,7 @@ from pqslice.controller.topology import client_checks, gateway_checks, policy
 from pqslice.controller.topology.claims import Claims
 from pqslice.controller.topology.model import (
     AUTO,
+    IPV6_LEAST_MTU,
     MOST_NODES,
     MOST_SLICES,
     Defaults,
@@ -21,7 +22,6 @@ from pqslice.controller.topology.values import suggestion
 
 Path = tuple[str | int, ...]
 OUR_PORTS = re.compile(r"lo|pqs-.*|ovs-system|ovs-netdev")
-IPV6_LEAST_MTU = 1280
 
 
 def check(topology: Topology, unreadable: Iterable[str] = (), claims: Claims | None = None) -> Iterator[Problem]:

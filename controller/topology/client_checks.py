@@ -5,7 +5,7 @@ from ipaddress import IPv4Interface, IPv6Interface, ip_interface
 
 from pqslice.common.errors import Problem
 from pqslice.controller.topology.document import Path
-from pqslice.controller.topology.model import AUTO, Client, Slice, Topology
+from pqslice.controller.topology.model import AUTO, IPV6_LEAST_MTU, Client, Slice, Topology
 from pqslice.dpu.backend import Address, Network
 
 Interface = IPv4Interface | IPv6Interface
@@ -34,6 +34,9 @@ def check(path: Path, entry: Slice, topology: Topology) -> Iterator[Problem]:
     pool, subnet, gateway = clients.pool, clients.subnet, topology.nodes.get(clients.gateway)
     if pool and subnet and not (pool.network_address in subnet and pool.broadcast_address in subnet):
         yield Problem((*path, "clients", "pool"), f"is not inside `subnet`, {subnet}; change one of them")
+    given = [pool, *(client.ip for client in clients.members.values())]
+    if entry.mtu and entry.mtu < IPV6_LEAST_MTU and any(each and each.version == 6 for each in given):
+        yield Problem((*path, "clients"), f"IPv6 needs an `mtu` of at least {IPV6_LEAST_MTU}")
     for name, client in clients.members.items():
         at = (*path, "clients", "members", name)
         if (ip := declared_ip(entry, client)) is None and not pool:

@@ -22,6 +22,7 @@ from pqslice.controller.topology.values import (
     Mac,
     Name,
     Network,
+    Pool,
     PortName,
     PortNumber,
     Rate,
@@ -38,6 +39,7 @@ from pqslice.pqc.suite import Additional, Ecdh, Kem, Signature
 MOST_NODES = 1024
 MOST_SLICES = 16384
 MOST_TUNNELS = 4000  # on one node
+IPV6_LEAST_MTU = 1280
 AUTO = "auto"
 CNSA2 = {"kem": "ML-KEM-1024", "ecdh": "P-384"}
 
@@ -129,7 +131,7 @@ class Client(Section):
 class Clients(Section):
     gateway: Name = Field(description="The node that they connect to")
     public_address: Host | None = Field(None, description="Where roaming clients call. Default: the gateway's")
-    pool: Network | None = Field(None, description="Addresses in the slice, for clients without an `ip`")
+    pool: Pool | None = Field(None, description="Addresses in the slice, for clients without an `ip`")
     subnet: Network | None = Field(None, description="Default: that of the endpoint whose subnet holds the address")
     members: dict[Name, Client] = {}
 

@@ -146,6 +146,10 @@ def _interface(text: str) -> IPv4Interface | IPv6Interface:
     return interface
 
 
+def _without_full_prefix(interface: IPv4Interface | IPv6Interface) -> str:
+    return str(interface.ip if interface.network.num_addresses == 1 else interface)
+
+
 def _address(text: str) -> IPv4Address | IPv6Address:
     address = _interface(text).ip
     if "/" in text:
@@ -179,6 +183,13 @@ def _mac(text: str) -> str:
 
 def _source(text: str) -> str | IPv4Network | IPv6Network:
     return _mac(text) if _MAC.fullmatch(text.lower()) else _network(text)
+
+
+def _pool(text: str) -> IPv4Network | IPv6Network:
+    first = (network := _network(text)).network_address
+    if first.is_multicast or first.is_loopback or first.is_unspecified:
+        raise ValueError(f"`{text}` does not hold addresses that an interface can have")
+    return network
 
 
 def _host(text: str) -> str:
@@ -223,7 +234,8 @@ Address = Annotated[IPv4Address | IPv6Address, scalar(_address, examples=["192.0
 Network = Annotated[IPv4Network | IPv6Network, scalar(_network, examples=["198.18.1.0/24"])]
 Mac = Annotated[str, scalar(_mac, examples=["02:00:00:00:00:01"])]
 Host = Annotated[str, scalar(_host, examples=["edge.example.net"])]
-Interface = Annotated[IPv4Interface | IPv6Interface, scalar(_interface, examples=["10.1.0.1/24"])]
+Interface = Annotated[IPv4Interface | IPv6Interface, scalar(_interface, _without_full_prefix, examples=["10.1.0.1/24"])]
+Pool = Annotated[IPv4Network | IPv6Network, scalar(_pool, examples=["10.1.0.128/25"])]
 Networks = Annotated[tuple[IPv4Network | IPv6Network, ...], one_or_more(_network, True, "172.16.0.0/24")]
 Interfaces = Annotated[tuple[IPv4Interface | IPv6Interface, ...], one_or_more(_interface, False, "10.1.0.1/24")]
 Sources = Annotated[tuple[str | IPv4Network | IPv6Network, ...], one_or_more(_source, True, "10.45.0.0/16")]

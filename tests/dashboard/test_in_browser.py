@@ -6,7 +6,7 @@ import subprocess
 import httpx
 import pytest
 from playwright.sync_api import expect
-from support import PATIENCE, eventually
+from support import PATIENCE, PQSLICE, eventually
 from support.browsing import NARROW, Visitor
 from support.fabric import Fabric, pair, two_nodes
 from support.traffic import Tap, frame
@@ -15,11 +15,13 @@ pytestmark = pytest.mark.system
 
 HEALTHY = "Every slice is encrypted and healthy"
 MARKUP = '<img src=x onerror="alert(1)"><b>bold</b> &amp; `code`'
+CLIENTS = {"gateway": "a", "pool": "10.0.0.128/25", "members": {"laptop": {}}}
 # Each page, with words that show that it has all loaded.
 PAGES = {
     "/?slice=red": "1 tunnel",
     "/slices": "Factory robots",
     "/slices/red": "Epoch",
+    "/slices/blue": "Path MTU",
     "/new-slice": "Preview the plan",
     "/nodes": "Uplink p0",
     "/nodes/a": "pf0vf0",
@@ -34,7 +36,7 @@ PAGES = {
 def fabric():
     slices = {
         "red": pair(0, tenant="acme", description="Factory robots", bandwidth={"guaranteed": "2G", "max": "4G"}),
-        "blue": pair(1, tenant="globex", security={"kem": "ML-KEM-768"}),
+        "blue": pair(1, tenant="globex", security={"kem": "ML-KEM-768"}, clients=CLIENTS),
     }
     links = [{"between": [node, "tor"], "capacity": "10G"} for node in "ab"]
     tenants = {"acme": {"ports": {"a": ["pf0vf0", "pf0vf7"]}}}
@@ -75,6 +77,24 @@ def test_logging_in_sharing_a_link_and_logging_out(visitor, fabric):
     other_tab.get_by_role("button", name="Log out").click()
     expect(visitor.title).to_have_text("Log in")
     assert page.evaluate("sessionStorage.length") == 0
+
+
+def test_a_client_is_invited_and_revoked(visitor, fabric):
+    page = visitor.open("/slices/blue")
+    visitor.button("New token").click()
+    visitor.field("Client name").fill("phone")
+    visitor.button("Make token").click()
+    with page.expect_download() as token:
+        visitor.button("Download").click()
+    visitor.check_accessibility()
+    visitor.button("Close").click()
+    fabric.lab.follow()
+    fabric.run("blue/phone", PQSLICE, "connect", f"--token-file={token.value.path()}", "--enrol-only")
+    expect(visitor.cells("Clients", "Name")).to_have_text(["laptopML-DSA-87", "phoneML-DSA-87"])
+    expect(visitor.cells("Clients", "State")).to_have_text(["Up", "Waitingit is not connected"])
+    visitor.button("Revoke phone").click()
+    visitor.button("Revoke client").click()
+    expect(visitor.cells("Clients", "IP")).to_have_text(["10.0.0.128/24"])
 
 
 def test_the_life_of_a_slice(visitor, fabric):

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import jsonschema_rs
@@ -100,6 +101,16 @@ BOMB = "a: &0 [x]\n" + "".join(f"k{n}: &{n + 1} [{', '.join([f'*{n}'] * 9)}]\n" 
         (HEAD + "---\nname: y\n", "a second document"),
         (HEAD + "slizes: {}\n", "f.yaml:5: slizes: unknown key; did you mean `slices`?"),
         (one_slice("clients: {}"), "clients.gateway: is required"),
+        (one_slice("clients: {gateway: a, members: {x: {ip: 10.0.0.1/8}}}"), "endpoints has this name"),
+        (one_slice("clients: {gateway: a, members: {c: {adress: 10.0.0.1}}}"), "did you mean `address`"),
+        (one_slice("clients: {gateway: a, members: {c: }}"), "give it an `ip`, or give `clients` a `pool`"),
+        (one_slice("clients: {gateway: a, members: {c: {ip: 10.0.0.1}}}"), "give it a prefix length"),
+        (one_slice("clients: {gateway: a, members: {c: {ip: 10.0.0.1/8, node: b}}}"), "b does not steer"),
+        (one_slice("clients: {gateway: a, members: {c: {ip: 10.0.0.1/8, port: p}}}"), "also needs `node`"),
+        (one_slice("clients: {gateway: a, members: {c: {ip: 10.0.0.1/8, address: 192.0.2.2}}}"), "is b's"),
+        (one_slice("clients: {gateway: a, pool: 224.0.0.0/24}"), "that an interface can have"),
+        (one_slice("clients: {gateway: a, public_address: 'a b'}"), "is not an address or a host name"),
+        (one_slice("dscp: 0").replace("192.0.2.2", "192.0.2.2, uplink: p0, offload: steer"), "and so no keys"),
         (one_slice("ovn: {switch: red}"), "needs `ovn` at the top"),
         (HEAD + "ovn: {northbound: db, southbound: db}\n", "is not tcp:HOST:PORT"),
         (HEAD + "ovn: {northbound: ssl:db:1, southbound: tcp:db:2}\n", "needs `tls`"),
@@ -130,7 +141,7 @@ BOMB = "a: &0 [x]\n" + "".join(f"k{n}: &{n + 1} [{', '.join([f'*{n}'] * 9)}]\n" 
             "4,000 tunnels",
         ),
     ],
-    ids=range(33),
+    ids=itertools.count(),
 )
 def test_refusals_name_the_place_and_the_cause(text, expected):
     assert expected in refusal(text)

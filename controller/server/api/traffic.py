@@ -19,7 +19,9 @@ _bookings = functools.lru_cache(maxsize=1)(load.bookings)  # a view never change
 
 class Throughput(Record):
     total: int | None = Field(None, description="In bit/s. Absent until some tunnel has been counted twice")
-    slices: dict[str, dict[str, int]] = Field(description="By slice and node, the bit/s that it sends into tunnels")
+    slices: dict[str, dict[str, int]] = Field(
+        description=f"By slice and node, the bit/s that it sends into tunnels. Edge clients count as `{load.CLIENTS}`"
+    )
 
 
 class LinkLoad(Record):

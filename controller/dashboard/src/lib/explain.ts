@@ -22,13 +22,22 @@ export function verdict(status: Status): { state: State; headline: string } {
   return { state, headline: slices.length ? "Every slice is encrypted and healthy" : "There are no slices yet" };
 }
 
-export const membersOf = (slice: SliceStatus) =>
-  [...new Set([...Object.values(slice.endpoints).map((each) => each.node), ...(slice.ovn?.nodes ?? [])])].sort(byName);
+export const clientsOf = (slice: SliceStatus) => Object.values(slice.clients ?? {});
+export const gatewaysOf = (slice: SliceStatus) => Object.values(slice.gateways ?? {});
+
+/** Every node that it uses, also to let clients in or to steer for them. */
+export function membersOf(slice: SliceStatus): string[] {
+  const attached = [...Object.values(slice.endpoints), ...gatewaysOf(slice)].map((each) => each.node);
+  const forClients = clientsOf(slice).flatMap(({ gateway, steered }) => [gateway, steered?.node ?? gateway]);
+  return [...new Set([...attached, ...forClients, ...(slice.ovn?.nodes ?? [])])].sort(byName);
+}
 
 /** Where a node encrypts, and why there. */
 export function encryption(node: NodeStatus | undefined): { where: string; why: string } {
   if (!node?.backend) return { where: "Unknown", why: "The node has not reported" };
   const why = node.offload_reason;
+  if (node.offload === "steer")
+    return { where: "Guests", why: `the node only steers, and has no keys${why ? `; ${why}` : ""}` };
   if (node.backend === "engine") return { where: "Engine", why: why ?? "the node's backend is the userspace engine" };
   if (!node.version && node.state !== "up") return { where: "Unknown", why: "The node is not reporting" };
   if (node.offload === "packet") return { where: "Hardware", why: "packet offload: the card does all of ESP" };
@@ -60,6 +69,9 @@ export const DROP_CAUSES: Record<string, string> = {
   wrong_vni: "Another slice's number under these keys",
   congestion: "The node could not send fast enough",
   send_failed: "The underlay did not take the packet",
+  peer_unheard: "For a roaming client that had not been heard from yet",
+  not_encrypted: "From a guest, and not ESP, our TLS or neighbour traffic from its own address",
+  not_steered: "From the uplink, and for no guest",
   plaintext_in: "Unencrypted traffic to the tunnel's port",
   plaintext_out: "It would have left the node unencrypted",
 };

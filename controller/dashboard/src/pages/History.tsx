@@ -7,7 +7,15 @@ import { Button, Empty, NodeLinks, Page, SliceLink, Waiting, When, Words } from 
 import { Listing, StateAndReason } from "../ui/lists";
 import type { Column } from "../ui/Table";
 
-const KINDS = { "": "Any kind", slice: "Slices", tunnel: "Tunnels", node: "Nodes", warning: "Warnings" };
+const KINDS = {
+  "": "Any kind",
+  slice: "Slices",
+  tunnel: "Tunnels",
+  node: "Nodes",
+  client: "Clients",
+  gateway: "Gateways",
+  warning: "Warnings",
+};
 
 function details({ type, state, epoch, message }: FabricEvent) {
   if (type === "resync") return "Some events were missed here, or the server restarted";
@@ -19,7 +27,16 @@ function details({ type, state, epoch, message }: FabricEvent) {
 const EVENT_COLUMNS: Column<FabricEvent>[] = [
   { title: "Time", cell: ({ time }) => time && <When time={time} /> },
   { title: "Event", cell: ({ type }) => <code>{type}</code> },
-  { title: "Slice", cell: ({ slice }) => slice && <SliceLink name={slice} /> },
+  {
+    title: "Slice",
+    cell: ({ slice, name }) =>
+      slice && (
+        <>
+          <SliceLink name={slice} />
+          {name && `/${name}`}
+        </>
+      ),
+  },
   { title: "Nodes", cell: ({ nodes }) => (nodes?.length ? <NodeLinks names={nodes} /> : undefined) },
   { title: "Details", cell: details },
 ];
@@ -34,8 +51,8 @@ export function Events() {
         columns={EVENT_COLUMNS}
         all={events.useValue()}
         keyOf={(event) => `${event.id} ${event.type}`}
-        fits={({ type, slice, state, message, nodes }, query, kind) =>
-          type.startsWith(kind) && matches(query, type, slice, state, message, ...(nodes ?? []))
+        fits={({ type, slice, name, state, message, nodes }, query, kind) =>
+          type.startsWith(kind) && matches(query, type, slice, name, state, message, ...(nodes ?? []))
         }
         empty={
           <Empty icon={Activity} title="Nothing has happened since the server started">

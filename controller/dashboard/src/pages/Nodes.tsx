@@ -2,7 +2,7 @@ import { Server } from "lucide-react";
 import { Link } from "wouter";
 import { useRights } from "../api/queries";
 import type { NodeStatus, Status } from "../api/types";
-import { encryption, rank } from "../lib/explain";
+import { clientsOf, encryption, rank } from "../lib/explain";
 import { byName, count, date, matches, number, sentence } from "../lib/format";
 import { HowToAddNodes } from "../map/MapCard";
 import { Bar, Card, Empty, Facts, NodeLink, Page, SliceLink, StateBadge, Words } from "../ui/basics";
@@ -170,11 +170,12 @@ type Port = {
 };
 
 function Ports({ status, node }: { status: Status; node: NodeStatus }) {
-  const used = status.slices.flatMap(({ name: slice, endpoints }) =>
-    Object.entries(endpoints).flatMap(([endpoint, each]): Port[] =>
-      each.node === node.name ? [{ ...each, slice, endpoint }] : [],
-    ),
-  );
+  const used = status.slices.flatMap((entry) => {
+    const guests = clientsOf(entry).map(({ name, steered }) => [name, steered] as const);
+    return [...Object.entries(entry.endpoints), ...guests].flatMap(([endpoint, each]): Port[] =>
+      each?.node === node.name ? [{ ...each, slice: entry.name, endpoint }] : [],
+    );
+  });
   const free = (node.vfs ?? []).filter((port) => !used.some((each) => each.port === port));
   const rows = [...used.sort((a, b) => byName(a.port, b.port)), ...free.map((port): Port => ({ port, state: "free" }))];
   return (

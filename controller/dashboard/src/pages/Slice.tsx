@@ -3,13 +3,15 @@ import { Link } from "wouter";
 import { useSlice, useTunnels } from "../api/queries";
 import { sendersOf, useReadings } from "../api/throughput";
 import type { Slice, SliceStatus, Status } from "../api/types";
-import { manager, membersOf } from "../lib/explain";
+import { clientsOf, gatewaysOf, manager, membersOf } from "../lib/explain";
 import { byName, parseRate, rate } from "../lib/format";
 import { Card, Empty, Facts, NodeLink, Notice, Page, StateBadge, Waiting, Words } from "../ui/basics";
 import { Causes, Drops } from "../ui/findings";
 import { StateAndReason, WithNote } from "../ui/lists";
 import { type Level, MOST_LINES, RateChart } from "../ui/RateChart";
 import { Table } from "../ui/Table";
+import { Clients } from "./Clients";
+import { Gateways } from "./Gateways";
 import { LogicalSwitch } from "./LogicalSwitch";
 import { SliceActions } from "./SliceActions";
 import { Tunnels } from "./Tunnels";
@@ -44,6 +46,9 @@ function Details({ status, now }: { status: Status; now: SliceStatus }) {
   const tunnels = useTunnels(now.name).data ?? status.tunnels.filter((each) => each.slice === now.name);
   if (!data) return <Waiting error={error} />;
   const [{ slice }, members] = [data, membersOf(now)];
+  const [clients, gateways] = [clientsOf(now), gatewaysOf(now)];
+  const senders = clients.some((each) => !each.steered) ? [...members, "(clients)"] : members;
+  const keyed = tunnels.length + gateways.length + clients.filter((each) => each.epoch).length;
   const warnings = status.warnings.filter(({ slice: of, nodes = [] }) =>
     of ? of === now.name : nodes.length > 0 && nodes.every((node) => members.includes(node)),
   );
@@ -53,7 +58,7 @@ function Details({ status, now }: { status: Status; now: SliceStatus }) {
       up={UP_TO_SLICES}
       badge={<StateBadge state={now.state} />}
       lead={slice.description}
-      actions={<SliceActions now={now} etag={data.etag} tunnels={tunnels.length} />}
+      actions={<SliceActions now={now} etag={data.etag} tunnels={keyed} />}
     >
       {now.reason && !warnings.some((each) => each.severity === "error") && (
         <Notice tone={now.state === "pending" ? "info" : "warning"}>
@@ -63,13 +68,17 @@ function Details({ status, now }: { status: Status; now: SliceStatus }) {
       <Causes warnings={warnings} />
       <ManagedElsewhere managedBy={now.managed_by} />
       <div className="wide-and-narrow">
-        <Throughput slice={slice} members={members} />
+        <Throughput slice={slice} members={senders} />
         <Settings slice={slice} now={now} />
       </div>
-      <Tunnels tunnels={tunnels} nodes={status.nodes} />
+      {(tunnels.length > 0 || !(slice.clients || gateways.length)) && (
+        <Tunnels tunnels={tunnels} nodes={status.nodes} />
+      )}
+      {slice.clients && <Clients now={now} gateway={slice.clients.gateway} />}
+      {gateways.length > 0 && <Gateways gateways={gateways} />}
       {now.ovn && <LogicalSwitch now={now} ovn={now.ovn} />}
       {(!now.ovn || Object.keys(slice.endpoints).length > 0) && <Endpoints slice={slice} now={now} />}
-      <Drops counts={[now.drops, ...tunnels.map((each) => each.drops)]} />
+      <Drops counts={[now.drops, ...[...tunnels, ...clients].map((each) => each.drops)]} />
     </Page>
   );
 }

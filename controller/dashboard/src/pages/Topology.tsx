@@ -1,15 +1,10 @@
 import { Download, Lock } from "lucide-react";
 import { useRights, useTopologyFile } from "../api/queries";
+import { download } from "../lib/download";
 import { number } from "../lib/format";
 import { Button, Code, Empty, Notice, Page, Waiting } from "../ui/basics";
 
 const MOST_LINES = 5000; // a browser lays out more only slowly
-
-function download(text: string) {
-  const href = URL.createObjectURL(new Blob([text], { type: "application/yaml" }));
-  Object.assign(document.createElement("a"), { href, download: "topology.yaml" }).click();
-  URL.revokeObjectURL(href);
-}
 
 export function Topology() {
   if (useRights().seesFabric) return <TopologyFile />;

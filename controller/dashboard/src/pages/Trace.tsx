@@ -15,7 +15,10 @@ export function Trace({ status }: { status: Status }) {
   const [typed, setTyped] = useState(asked);
   const [isChecked, setChecked] = useState(false);
   const endpoints = useMemo(
-    () => status.slices.flatMap((each) => Object.keys(each.endpoints).map((key) => `${each.name}/${key}`)).sort(byName),
+    () =>
+      status.slices
+        .flatMap((each) => Object.keys({ ...each.endpoints, ...each.clients }).map((key) => `${each.name}/${key}`))
+        .sort(byName),
     [status.slices],
   );
   const isAsked = !!asked.source && !!asked.destination;

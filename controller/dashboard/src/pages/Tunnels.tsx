@@ -24,7 +24,8 @@ function nextRekey({ next_rekey: seconds }: TunnelStatus) {
   return seconds < 0 ? <span className="late">{duration(seconds)} overdue</span> : `in ${duration(seconds)}`;
 }
 
-const algorithms = ({ kem, ecdh, psk_file }: TunnelStatus) => `${kem} + ${ecdh}${psk_file ? " + pre-shared key" : ""}`;
+export const algorithms = ({ kem, ecdh, psk_file }: Pick<TunnelStatus, "kem" | "ecdh" | "psk_file">) =>
+  `${kem} + ${ecdh}${psk_file ? " + pre-shared key" : ""}`;
 
 export function Tunnels({ tunnels, nodes }: { tunnels: TunnelStatus[]; nodes: NodeStatus[] }) {
   const columns: Column<TunnelStatus>[] = [

@@ -5,6 +5,7 @@ import { Button, Failure } from "./basics";
 type Props = {
   title: string;
   action: string;
+  wayOut?: string;
   isDanger?: boolean;
   isDisabled?: boolean;
   isPending: boolean;
@@ -17,6 +18,7 @@ type Props = {
 export function Confirm({
   title,
   action,
+  wayOut = "Cancel",
   isDanger,
   isDisabled,
   isPending,
@@ -33,7 +35,7 @@ export function Confirm({
           {children}
           <Failure error={error} />
           <div className="row end">
-            <Button onPress={onClose}>Cancel</Button>
+            <Button onPress={onClose}>{wayOut}</Button>
             <Button kind={isDanger ? "danger" : "primary"} {...{ isDisabled, isPending }} onPress={onConfirm}>
               {action}
             </Button>
