@@ -4,7 +4,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH
 ENGINE := --manifest-path dpu/engine/Cargo.toml
 NPM := npm --prefix controller/dashboard --silent
 
-.PHONY: setup demo test test-systemd quick lint cross lock test-setup
+.PHONY: setup demo test test-systemd test-gateways quick lint cross lock test-setup
 .NOTPARALLEL:
 
 setup:
@@ -20,6 +20,11 @@ test: lint cross
 # The production guide under real systemd, in the VM. It takes too long to be part of `test`.
 test-systemd: test-setup
 	PYTHONPATH=tests $(BIN)/python tests/vm/run_two_machines.py
+
+# IKEv2 with ML-KEM, and in the kernel's ESP. It builds strongSwan 6 and boots the VM, so it is apart too.
+test-gateways: test-setup
+	scripts/strongswan6.sh build/strongswan6
+	$(AS_ROOT) $(BIN)/pytest tests/gateways/with_strongswan6.py
 
 # No root, no daemons.
 quick: lint

@@ -33,6 +33,14 @@ class Settings:
     def node_dir(self) -> Path:
         return self.state_dir / "node"
 
+    @property
+    def client_dir(self) -> Path:
+        return self.state_dir / "client"
+
+    @property
+    def ppk_dir(self) -> Path:
+        return self.state_dir / "ppk"
+
 
 _KEYS = [field.name for field in dataclasses.fields(Settings)]
 _PATH_KEYS = ("_dir", "_cert", "_key", "charon")

@@ -1,20 +1,26 @@
 """The third parties that a lab's IKEv2 gateways talk to, set up as `pqslice gateway export` tells their operators."""
 
+import asyncio
+import contextlib
 import os
 import secrets
 import shutil
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
+from pqslice.common.errors import PqsliceError, Unavailable
 from pqslice.common.files import private_directory, write_private
 from pqslice.controller import requirements
 from pqslice.controller.client import Client, path_of
 from pqslice.controller.gateways import charon, connection, rotation
+from pqslice.controller.gateways.vici_client import Vici
 from pqslice.controller.topology.gateways import Gateway
 from pqslice.controller.topology.model import Topology
+from pqslice.dpu.kernel.support import kernel_problem
 from pqslice.lab.servers import PQSLICE
-from pqslice.lab.system import System
+from pqslice.lab.system import System, run
 from pqslice.lab.wiring import far_side
 from pqslice.pqc.certificates import fingerprint_of
 from pqslice.pqc.psk import SHORTEST
@@ -22,7 +28,15 @@ from pqslice.pqc.psk import SHORTEST
 SHARED = "@far"  # holds what all far sides have in common
 
 
-def chosen_charon() -> Path:
+def check_machine(gateways: Iterable[Gateway]) -> None:
+    program = _chosen_charon()
+    requirements.need_tools("swanctl", *requirements.GATEWAY_TOOLS)
+    if any(each.method == "mlkem" for each in gateways) and "strongSwan 5." in run(str(program), "--version"):
+        cure = "build it with scripts/strongswan6.sh, and name its charon in PQSLICE_CHARON"
+        raise PqsliceError(f"`method: mlkem` needs strongSwan 6, and {program} is older; {cure}")
+
+
+def _chosen_charon() -> Path:
     return requirements.charon_program(Path(named) if (named := os.environ.get("PQSLICE_CHARON")) else None)
 
 
@@ -30,7 +44,7 @@ def prepare(system: System, topology: Topology) -> Topology:
     """Returns it with the fingerprint of the lab's far sides in each `ppk_rotation`."""
     home = private_directory(system.home(SHARED))
     if "PQSLICE_CHARON" in os.environ:  # which the lab's own processes do not inherit
-        (home / "charon").symlink_to(chosen_charon().absolute())
+        (home / "charon").symlink_to(_chosen_charon().absolute())
     declared = topology.declared()
     gateways = (each for entry in declared.get("slices", {}).values() for each in entry.get("gateways", {}).values())
     if not (rotations := [each["ppk_rotation"] for each in gateways if "ppk_rotation" in each]):
@@ -47,8 +61,12 @@ def follow(system: System, client: Client, topology: Topology) -> None:
         for name, gateway in (entry.gateways or {}).items():
             by_place[far_side(gateway.peer)][f"{slice_name}/{name}"] = gateway
     for place, gateways in by_place.items():
-        start_charon(system, place, _program(system))
-        _configure(system, client, place, gateways)
+        algorithms = start_charon(system, place, _program(system))
+        # swanctl would refuse the rest. Their nodes have the same strongSwan, and say what it lacks.
+        possible = {
+            path: each for path, each in gateways.items() if each.method != "mlkem" or "ML_KEM_1024" in algorithms
+        }
+        _configure(system, client, place, possible)
     for node in {each.node for gateways in by_place.values() for each in gateways.values()}:
         if not system.log(node, "gateways").exists():  # one that `lab stop` has stopped stays so
             start_daemon(system, node)
@@ -69,16 +87,15 @@ def socket_of(system: System, place: str) -> Path:
     return system.home(place) / "run" / charon.SOCKET
 
 
-def start_charon(system: System, place: str, program: Path) -> None:
-    if system.pid(place, "charon"):
-        return
-    from pqslice.dpu.kernel.support import kernel_problem
-
-    command = charon.prepare(
-        program, socket_of(system, place).parent, "userspace" if kernel_problem() else "kernel", {}
-    )
-    system.start(place, "charon", system.inside(place, *command))
-    while not socket_of(system, place).exists():
+def start_charon(system: System, place: str, program: Path) -> set[str]:
+    """Returns its algorithms, once it answers."""
+    socket = socket_of(system, place)
+    if not system.pid(place, "charon"):
+        command = charon.prepare(program, socket.parent, "userspace" if kernel_problem() else "kernel", {})
+        system.start(place, "charon", system.inside(place, *command))
+    while True:
+        with contextlib.suppress(Unavailable):
+            return asyncio.run(Vici(socket).algorithms())
         system.require_running(place, "charon")
         time.sleep(0.02)
 

@@ -27,9 +27,8 @@ def check_machine(topology: Topology, backend: str) -> None:
     requirements.need_root("the lab")
     requirements.need_tools("ovs-vswitchd", "ovsdb-server", "ovs-ofctl", "ip", "tc", "nft", "ethtool")
     requirements.need_tools(*(["ovn-northd", "ovn-controller", "ovn-nbctl", "busybox"] if topology.ovn else []))
-    if _gateways(topology):
-        far_sides.chosen_charon()
-        requirements.need_tools("swanctl", *requirements.GATEWAY_TOOLS)
+    if gateways := _gateways(topology):
+        far_sides.check_machine(gateways)
     requirements.need_tun()
     requirements.engine_program()
     try:

@@ -17,7 +17,7 @@ def units(role, **environment):
 
 def test_systemd_accepts_the_units_and_finds_them_confined(tmp_path):
     files = []
-    for name, text in (units("server") | units("node")).items():
+    for name, text in (units("server") | units("node") | units("gateway") | units("client")).items():
         files.append(tmp_path / name)
         files[-1].write_text(text)
     verified = subprocess.run(["systemd-analyze", "verify", *files], capture_output=True, text=True)

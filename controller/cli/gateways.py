@@ -107,7 +107,7 @@ def ppk(
 
     host = address and settings.host_and_port(address, ROTATION_PORT)[0]
     chosen = settings.load(config, state_dir=state_dir, log_level=log_level, log_format=log_format)
-    identity = rotation.far_identity(chosen.state_dir / "ppk")
+    identity = rotation.far_identity(chosen.ppk_dir)
     if fingerprint:
         show({"fingerprint": fingerprint_of(identity.chain[0])}, fingerprint_of(identity.chain[0]))
         return

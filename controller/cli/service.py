@@ -15,11 +15,15 @@ app = typer.Typer()
 class Role(StrEnum):
     SERVER = "server"
     NODE = "node"
+    GATEWAY = "gateway"
+    CLIENT = "client"
 
 
 @app.command(epilog=examples("sudo pqslice install node", "pqslice install server --dry-run"))
 def install(
-    role: Annotated[Role, typer.Argument(case_sensitive=False, help="A machine may have both.")],
+    role: Annotated[
+        Role, typer.Argument(case_sensitive=False, help="A machine may have several. `gateway` goes with `node`.")
+    ],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the units, and change nothing.")] = False,
     state_dir: StateDir = None,
 ) -> None:

@@ -29,6 +29,7 @@ _SETTINGS = """charon {{
     reuse_ikesa = no
     retransmit_timeout = 1
     retransmit_base = 1.5
+    retransmit_tries = 4
 {options}
     filelog {{
         stderr {{

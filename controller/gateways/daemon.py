@@ -94,7 +94,7 @@ class Daemon:
         await self._stop([port for port in self._running if port not in kept])
         for port, each in admitted.items():
             if port in kept:
-                self._running[port][0].plan = each
+                self._running[port][0].update(each)
             else:
                 supervisor = Supervisor(each, self._tunnels, self._disk, self._news)
                 self._running[port] = supervisor, asyncio.create_task(supervisor.run())

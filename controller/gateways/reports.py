@@ -13,6 +13,7 @@ from pqslice.controller.topology.gateways import Gateway
 from pqslice.controller.topology.model import Security
 from pqslice.dpu.backend import Offload
 
+FILE = "reports.json"
 LONGEST_PROBLEM = 400
 STALE_SECONDS = 15
 
@@ -66,13 +67,13 @@ def directory(run_dir: Path) -> Path:
 
 def write(run_dir: Path, by_port: dict[str, GatewayReport]) -> None:
     board = _Board(clock=time.monotonic(), gateways=by_port)
-    write_private(directory(run_dir) / "reports.json", board.model_dump_json(exclude_defaults=True).encode())
+    write_private(directory(run_dir) / FILE, board.model_dump_json(exclude_defaults=True).encode())
 
 
 def read(run_dir: Path) -> Mapping[str, GatewayReport]:
     """By port. Empty while the daemon is not running."""
     try:
-        board = _Board.model_validate_json((directory(run_dir) / "reports.json").read_bytes())
+        board = _Board.model_validate_json((directory(run_dir) / FILE).read_bytes())
     except (OSError, ValueError):
         return {}
     return board.gateways if 0 <= time.monotonic() - board.clock < STALE_SECONDS else {}

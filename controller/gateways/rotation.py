@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pqslice.common import codec
-from pqslice.common.errors import PqsliceError, cause, printable
+from pqslice.common.errors import PqsliceError, Unavailable, cause, printable
 from pqslice.common.listener import listen
 from pqslice.common.secret import Secret
 from pqslice.common.tasks import EXPECTED
@@ -37,7 +37,8 @@ async def agree(ends: Ends, identity: Identity) -> tuple[str, Secret]:
                 channel.send(codec.encode(request.offer))
                 agreed = request.finish(ppk.decode(await channel.receive(ppk.LONGEST_MESSAGE)))
     except EXPECTED as error:
-        raise PqsliceError(f"no new PPK from `pqslice ppk` at {peer} port {rotation.port}: {cause(error)}") from None
+        why = "it does not know this node's fingerprint" if " alert " in str(error) else cause(error)
+        raise PqsliceError(f"no new PPK from `pqslice ppk` at {peer} port {rotation.port}: {why}") from None
     return rotated_ppk_id(ends.path, agreed.serial), agreed.key
 
 
@@ -53,8 +54,12 @@ def far_identity(directory: Path) -> Identity:
 async def serve(identity: Identity, host: str | None, port: int, gateways: Mapping[str, str], vici: Vici) -> NoReturn:
     """`gateways` has the fingerprint of each one's node, by SLICE/NAME."""
     endpoint = PinnedEndpoint(identity, gateways.values())
+    try:
+        await vici.algorithms()
+    except Unavailable as error:  # it may start after us
+        log.warning("%s; start it, or name its socket with --vici", error)
 
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, known: Callable[[], object]) -> None:
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, _known: Callable[[], object]) -> None:
         async with asyncio.timeout(TIMEOUT):
             channel = await endpoint.accept(reader, writer, "node")
             assert channel.peer, "it accepts nobody without a key"

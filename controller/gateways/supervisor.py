@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from pqslice.common.errors import PqsliceError, cause
 from pqslice.common.secret import Secret
@@ -48,59 +48,77 @@ class Generation:
     ppk_id: str | None
     demand: int
     started: float = field(default_factory=time.monotonic)
-    at: int = field(default_factory=lambda: int(time.time()))
-    complaint: str = ""  # strongSwan's last, in our words
+    started_at: int = field(default_factory=lambda: int(time.time()))
+    last_wanted: float = field(default_factory=time.monotonic)
+    is_outdated: bool = False
+    complaint: str = ""  # strongSwan's last since its newest SA, in our words
+
+    def is_due_for_a_ppk(self, demand: int) -> bool:
+        ends = self.basis.ends
+        if not (rotated := ends.gateway.ppk_rotation):
+            return False
+        return demand > self.demand or time.monotonic() - self.started > (rotated.every or ends.security.rekey)
+
+    def has_expired(self, expire: int) -> bool:
+        """strongSwan by itself would go on rekeying under an old PPK or an old pre-shared key for ever."""
+        since = self.started if self.basis.ends.gateway.ppk_rotation else self.last_wanted
+        return time.monotonic() - since > expire
 
 
 class Supervisor:
     def __init__(self, plan: Plan, tunnels: Tunnels, disk: Disk, changed: Callable[[], None]) -> None:
-        self.plan = plan  # its layout stays; the daemon may change the rest
+        self.plan = plan
         self._tunnels, self._disk, self._changed = tunnels, disk, changed
-        self._where = {"slice": plan.ends.path.partition("/")[0], "peer": plan.ends.path.partition("/")[2]}
+        self._where = dict(zip(("slice", "peer"), plan.ends.path.split("/"), strict=True))
+        self._tunnel: Tunnel | None = None
         self._current: Generation | None = None
-        self._sa: Sa | None = None
-        self._problem, self._asked_for = "", plan.ends
-        self._outdated_since: float | None = None
+        self._sa: Sa | None = None  # of the current generation
+        self._problem, self._working_on = "", plan.ends
+        self._resting_until = 0.0
         self._epoch = self._demand_met = self._keyed_at = 0
         self._offload: Offload = "none"
         self._wants_offload = False
 
+    def update(self, plan: Plan) -> None:
+        """To one with the same layout."""
+        if plan != self.plan:
+            self.plan, self._resting_until = plan, 0
+            if self._tunnel:
+                self._tunnel.charon.changes.announce()
+
     def report(self) -> GatewayReport:
-        sa, current = self._sa, self._current
-        report = GatewayReport(
-            terms=terms_of(self._asked_for.gateway, self._asked_for.security),
+        sa, current, found = self._sa, self._current, dict[str, Any]()
+        if sa and current:
+            negotiated = Negotiated(
+                ike=list(sa.ike),
+                esp=list(sa.esp),
+                ppk=current.ppk_id if sa.has_ppk else None,
+                spis=list(sa.spis),
+                encapsulation="udp" if sa.in_udp else "raw",
+                bytes=list(sa.bytes),
+            )
+            found = {"negotiated": negotiated, "outdated": current.is_outdated, "offload": self._offload}
+            found |= {"authenticated_at": current.started_at, "keyed_at": self._keyed_at}
+        return GatewayReport(
+            terms=terms_of(self._working_on.gateway, self._working_on.security),
             problem=self._problem[:LONGEST_PROBLEM],
             epoch=self._epoch,
             demand_met=self._demand_met,
             esp=self._tunnels.esp,
-        )
-        if not (sa and current):
-            return report
-        negotiated = Negotiated(
-            ike=list(sa.ike),
-            esp=list(sa.esp),
-            ppk=current.ppk_id if sa.has_ppk else None,
-            spis=list(sa.spis),
-            encapsulation="udp" if sa.in_udp else "raw",
-            bytes=list(sa.bytes),
-        )
-        times = {"authenticated_at": current.at, "keyed_at": self._keyed_at}
-        outdated = self._outdated_since is not None
-        return report.model_copy(
-            update={"negotiated": negotiated, "outdated": outdated, "offload": self._offload, **times}
+            **found,
         )
 
     async def run(self) -> NoReturn:
         await keep_trying(f"the gateway {self.plan.ends.path}", self._serve, self._on_collapse)
 
     def _on_collapse(self, reason: str) -> None:
-        self._problem, self._asked_for = reason, self.plan.ends
+        self._problem, self._working_on = reason, self.plan.ends
         self._changed()
 
     async def _serve(self) -> None:
         layout = self.plan.layout
         async with self._tunnels.open(layout) as tunnel, router(layout, tunnel.bring):
-            self._problem, self._wants_offload = "", tunnel.can_offload
+            self._tunnel, self._problem, self._wants_offload = tunnel, "", tunnel.can_offload
             try:
                 await first_to_end(tunnel.charon.until_lost(), self._follow(tunnel), self._tend(tunnel))
             finally:
@@ -117,48 +135,47 @@ class Supervisor:
                 continue
             sa = tunnel.charon.sas.get(current.name)
             if why := sas.objection(sa, current.basis.ends) if sa else current.complaint or "the peer ended the SA":
+                self._resting_until = current.started + 2 * FIRST_RETRY  # or one that ends each at once has us spin
                 self._set_problem(why)
                 await self._retire(tunnel)
             elif sa:
-                await self._see(sa)
+                await self._see(current, sa)
 
-    async def _see(self, sa: Sa) -> None:
+    async def _see(self, current: Generation, sa: Sa) -> None:
         earlier, self._sa = self._sa, sa
         if earlier is None or earlier.spis != sa.spis:
-            self._epoch, self._keyed_at = self._epoch + 1, int(time.time())
+            self._epoch, self._keyed_at, current.complaint = self._epoch + 1, int(time.time()), ""
             self._offload = await in_kernel.offload_of(sa.spis) if self._wants_offload else "none"
             self._changed()
 
     async def _tend(self, tunnel: Tunnel) -> NoReturn:
-        delay, resting_until = FIRST_RETRY, 0.0
+        delay = FIRST_RETRY
         while True:
+            if time.monotonic() >= self._resting_until:
+                try:
+                    await self._step(tunnel, self.plan)
+                except EXPECTED as error:
+                    self._set_problem(cause(error))
+                    delay, self._resting_until = min(2 * delay, LONGEST_RETRY), time.monotonic() + delay
+                else:
+                    self._set_problem("")
+                    delay = FIRST_RETRY
+            if self._problem and self._current and self._current.has_expired(self.plan.ends.security.expire):
+                await self._retire(tunnel)
             await tunnel.charon.changes.next()
-            if self._asked_for == self.plan.ends and time.monotonic() < resting_until:
-                continue
-            try:
-                await self._step(tunnel, self.plan)
-            except EXPECTED as error:
-                self._set_problem(cause(error))
-                await self._enforce_expiry(tunnel)
-                delay, resting_until = min(2 * delay, LONGEST_RETRY), time.monotonic() + delay
-            else:
-                self._set_problem("")
-                delay = FIRST_RETRY
 
     async def _step(self, tunnel: Tunnel, plan: Plan) -> None:
-        if self._asked_for != plan.ends:
-            self._asked_for, self._problem = plan.ends, ""
-        outdated_since, self._outdated_since = self._outdated_since, self._outdated_since or time.monotonic()
-        basis, current = self._read_basis(plan.ends), self._current
-        if current is None or current.basis != basis:
+        if self._working_on != plan.ends:
+            self._working_on, self._problem = plan.ends, ""
+            self._changed()
+        basis = self._read_basis(plan.ends)
+        if current := self._current:
+            current.is_outdated = current.basis != basis
+            current.last_wanted = current.last_wanted if current.is_outdated else time.monotonic()
+        if not current or current.is_outdated or current.is_due_for_a_ppk(plan.demand):
             await self._authenticate(tunnel, basis, plan.demand)
-        elif _is_due_for_a_ppk(current, plan):
-            self._outdated_since = outdated_since  # routine, unless it fails
-            await self._authenticate(tunnel, basis, plan.demand)
-        elif plan.demand > self._demand_met:
-            self._outdated_since = None
+        elif plan.demand > self._demand_met or current.complaint:
             await self._rekey(tunnel, current)
-        self._outdated_since = None
         if self._demand_met != plan.demand:
             self._demand_met = plan.demand
             self._changed()
@@ -190,7 +207,7 @@ class Supervisor:
             await _remove(tunnel, new)
             raise
         old, self._current = self._current, new
-        await self._see(sa)
+        await self._see(new, sa)
         log.info("the gateway has a new IKE SA", extra=self._where)
         if old:
             await _remove(tunnel, old, SECONDS_TO_PART)
@@ -227,15 +244,6 @@ class Supervisor:
         if not self._sa or self._sa.number <= old.number:
             raise PqsliceError(current.complaint or "the peer has not answered a rekey")
 
-    async def _enforce_expiry(self, tunnel: Tunnel) -> None:
-        """strongSwan would go on rekeying under an old PPK or an old pre-shared key for ever."""
-        self._outdated_since = self._outdated_since or time.monotonic()
-        if (current := self._current) is None:
-            return
-        since = current.started if current.basis.ends.gateway.ppk_rotation else self._outdated_since
-        if time.monotonic() - since > self.plan.ends.security.expire:
-            await self._retire(tunnel)
-
     async def _retire(self, tunnel: Tunnel) -> None:
         current, self._current, self._sa = self._current, None, None
         self._changed()
@@ -251,14 +259,6 @@ class Supervisor:
                 log.warning("gateway: %s", problem, extra=self._where)
             self._problem = problem
             self._changed()
-
-
-def _is_due_for_a_ppk(current: Generation, plan: Plan) -> bool:
-    if not (rotated := plan.ends.gateway.ppk_rotation):
-        return False
-    return plan.demand > current.demand or time.monotonic() - current.started > (
-        rotated.every or plan.ends.security.rekey
-    )
 
 
 async def _remove(tunnel: Tunnel, generation: Generation, wait: float = 0) -> None:

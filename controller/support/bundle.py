@@ -19,6 +19,7 @@ from pqslice.common.errors import cause
 from pqslice.common.files import write_private
 from pqslice.common.tasks import EXPECTED
 from pqslice.controller.client import LABS, Client, lab_name, path_of
+from pqslice.controller.gateways import reports
 from pqslice.controller.node.disk import Disk
 from pqslice.controller.settings import Settings
 from pqslice.controller.support import doctor
@@ -84,6 +85,8 @@ def _sources(settings: Settings, connect: Callable[[], Client]) -> Iterator[tupl
             yield f"node/{name}", (settings.node_dir / name).read_bytes
         for name, command in _ON_A_NODE.items():
             yield f"node/{name}.txt", partial(_run, command, settings)
+        if (gateways := reports.directory(settings.run_dir) / reports.FILE).exists():
+            yield "node/gateways.json", gateways.read_bytes
         yield "node/engine.json", lambda: asyncio.run(_engine_dump(settings))
     if os.access(lab := LABS / lab_name(), os.R_OK):
         for log in sorted(lab.glob("*/*.log")):

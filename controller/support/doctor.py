@@ -13,6 +13,7 @@ from typing import Literal
 from pqslice.common.errors import PqsliceError, cause
 from pqslice.common.tasks import EXPECTED, run_tool
 from pqslice.controller import requirements
+from pqslice.controller.gateways import plan, reports
 from pqslice.controller.node.disk import Disk, Enrolment
 from pqslice.controller.protocol import Intent
 from pqslice.controller.settings import NODE_PORT, Settings, host_and_port
@@ -61,6 +62,7 @@ def examine(settings: Settings) -> list[Finding]:
             yield "certificate", lambda: _certificate(disk), True
             yield "address", lambda: asyncio.run(_address(disk.load(Intent))), True
             yield "server", lambda: asyncio.run(_server(disk)), False
+            yield "gateways", lambda: _gateways(disk.load(Intent), settings), True
 
     findings = []
     for name, check, is_vital in checks():
@@ -119,6 +121,16 @@ def _certificate(disk: Disk) -> str:
     if not identity.chain[0].not_valid_before_utc < datetime.now(UTC) < identity.expires:
         raise PqsliceError("it is not valid at this time; set the clock, or run `pqslice join --replace`")
     return f"for {identity.subject.name}, until {identity.expires:%Y-%m-%d}"
+
+
+def _gateways(intent: Intent, settings: Settings) -> str:
+    if not (wanted := plan.plans(intent)):
+        return "this node has none"
+    program = requirements.charon_program(settings.charon)
+    requirements.need_tools(*requirements.GATEWAY_TOOLS)
+    if not wanted.keys() <= reports.read(settings.run_dir).keys():
+        raise PqsliceError("their daemon is not running; run `pqslice install gateway`")
+    return f"the daemon has taken up {len(wanted)}, with {program}"
 
 
 async def _address(intent: Intent) -> str:

@@ -12,6 +12,7 @@ from pqslice.common.errors import PqsliceError
 from pqslice.common.files import sole_owner
 from pqslice.common.tasks import run_tool
 from pqslice.controller import requirements
+from pqslice.controller.gateways import reports
 from pqslice.controller.node import backends
 from pqslice.controller.node.disk import Disk, Memory
 from pqslice.controller.protocol import Intent
@@ -39,6 +40,18 @@ def unit_files(role: Role, settings: Settings) -> dict[str, str]:
     return units.render(role, settings, Path(pqslice), Path(requirements.engine_program()))
 
 
+def _check_ready(role: Role, settings: Settings) -> None:
+    if role == "server" and not (settings.server_dir / "store.db").exists():
+        raise PqsliceError("this machine is no server yet; run `pqslice init`, or `pqslice server join`")
+    if role == "client" and not (settings.client_dir / "identity.pem").exists():
+        raise PqsliceError("this machine is no client yet; run `pqslice connect` with its token first")
+    if role in ("node", "gateway"):
+        Disk.of(settings).identity()
+    if role == "gateway":
+        requirements.charon_program(settings.charon)
+        requirements.need_tools(*requirements.GATEWAY_TOOLS)
+
+
 async def install(role: Role, settings: Settings) -> list[str]:
     """Returns the units that were written. One that is running is not restarted."""
     if any(Path(sys.prefix).resolve().is_relative_to(each) for each in TEMPORARY):
@@ -47,10 +60,7 @@ async def install(role: Role, settings: Settings) -> list[str]:
         )
     if not Path("/run/systemd/system").is_dir():
         raise PqsliceError("systemd is not running here; --dry-run prints the units, to adapt to what is")
-    if role == "node":
-        Disk.of(settings).identity()
-    elif not (settings.server_dir / "store.db").exists():
-        raise PqsliceError("this machine is no server yet; run `pqslice init`, or `pqslice server join`")
+    _check_ready(role, settings)
     wanted, written = unit_files(role, settings), []
     for name, text in wanted.items():
         file = UNIT_DIRECTORY / name
@@ -79,12 +89,14 @@ async def uninstall(settings: Settings, purge: bool) -> AsyncIterator[str]:
         for lock, what in [
             (settings.node_dir / "run.lock", "a controller"),
             (settings.server_dir / "serve.lock", "a server"),
+            (reports.directory(settings.run_dir) / "run.lock", "a gateway daemon"),
         ]:
             if lock.parent.exists():
                 locks.enter_context(sole_owner(lock, what))
         async for each in _take_down_data_path(settings):
             yield each
-        for directory in (settings.node_dir, settings.server_dir, settings.run_dir / "unsaved") if purge else ():
+        kept = [settings.node_dir, settings.server_dir, settings.client_dir, settings.ppk_dir]
+        for directory in [*kept, settings.run_dir / "unsaved"] if purge else ():
             if directory.exists():
                 shutil.rmtree(directory)
                 yield str(directory)

@@ -6,11 +6,17 @@ from typing import Literal
 from pqslice.common.errors import BadInput
 from pqslice.controller.settings import Settings
 
-Role = Literal["server", "node"]
+Role = Literal["server", "node", "gateway", "client"]
 
 SERVER, GUARD, ENGINE, CONTROLLER = (f"pqslice-{each}.service" for each in ("server", "guard", "engine", "controller"))
+GATEWAY, CLIENT = "pqslice-gateway.service", "pqslice-client.service"
 # In the order in which they stop.
-NAMES: dict[Role, tuple[str, ...]] = {"server": (SERVER,), "node": (CONTROLLER, ENGINE, GUARD)}
+NAMES: dict[Role, tuple[str, ...]] = {
+    "server": (SERVER,),
+    "gateway": (GATEWAY,),
+    "node": (CONTROLLER, ENGINE, GUARD),
+    "client": (CLIENT,),
+}
 
 _CONFINED = """UMask=0077
 LimitCORE=0
@@ -117,6 +123,43 @@ DeviceAllow=/dev/net/tun rw
 {confined}
 {daemon}
 """,
+    # Its routers and its strongSwan get namespaces, so two lines widen what `confined` has said. It stops strongSwan.
+    GATEWAY: """[Unit]
+Description=pqslice IKEv2 gateways
+After=network.target
+StartLimitIntervalSec=0
+
+[Service]
+ExecStart={pqslice} gateway run
+KillMode=mixed
+{places}
+{writable}
+ReadWritePaths=/proc/sys/net
+CapabilityBoundingSet=CAP_DAC_READ_SEARCH CAP_NET_ADMIN CAP_NET_BIND_SERVICE CAP_SYS_ADMIN
+RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK
+DeviceAllow=/dev/net/tun rw
+{confined}
+RestrictNamespaces=net mnt
+SystemCallFilter=mount
+{daemon}
+""",
+    CLIENT: """[Unit]
+Description=pqslice client
+After=network-online.target
+Wants=network-online.target
+StartLimitIntervalSec=0
+
+[Service]
+ExecStart={pqslice} connect
+{places}
+{writable}
+ReadWritePaths=-/proc/sys/net/ipv6/conf
+CapabilityBoundingSet=CAP_DAC_READ_SEARCH CAP_NET_ADMIN CAP_NET_RAW
+RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK AF_PACKET
+DeviceAllow=/dev/net/tun rw
+{confined}
+{daemon}
+""",
 }
 
 
@@ -126,7 +169,7 @@ def belongs_to(unit: str, settings: Settings) -> bool:
 
 
 def render(role: Role, settings: Settings, pqslice: Path, engine: Path) -> dict[str, str]:
-    own = settings.server_dir if role == "server" else settings.node_dir
+    own = {"server": settings.server_dir, "client": settings.client_dir}.get(role, settings.node_dir)
     run_dir = _word(settings.run_dir)
     if not settings.run_dir.is_relative_to("/run") or settings.run_dir == Path("/run"):
         raise BadInput(f"systemd makes `run_dir` at each boot, so it must be under /run, not {settings.run_dir}")
@@ -141,7 +184,7 @@ def render(role: Role, settings: Settings, pqslice: Path, engine: Path) -> dict[
         "daemon": _DAEMON,
     }
     with_state = fields | {"writable": f"{fields['writable']}\nReadWritePaths={_word(own)}"}
-    return {name: _UNITS[name].format_map(fields if name == ENGINE else with_state) for name in NAMES[role]}
+    return {name: _UNITS[name].format_map(fields if name in (ENGINE, GATEWAY) else with_state) for name in NAMES[role]}
 
 
 def _state_line(settings: Settings) -> str:
