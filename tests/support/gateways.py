@@ -1,0 +1,128 @@
+"""A lab's gateways and their far sides, as the tests handle them."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+from pathlib import Path
+
+from pqslice.controller.gateways.vici_client import Vici
+from pqslice.lab import far_sides
+from support import PATIENCE, eventually
+from support.traffic import CANARY, Tap
+
+DEBIANS_CHARON = Path("/usr/lib/ipsec/charon")
+PORT = 7000
+
+
+def slice_with(number, peer, node="a", **keys):
+    """Every such slice has the same addresses, at both ends."""
+    gateway = {"node": node, "ip": "10.1.0.254/24", "peer": peer, "remote_subnets": ["172.16.0.0/24"]}
+    return {
+        "endpoints": {"web": {"node": "a", "port": f"pf0vf{number}", "ip": "10.1.0.1/24"}},
+        "gateways": {"far": gateway | {"psk_file": f"{number}.psk"} | keys},
+    }
+
+
+class Link:
+    """One gateway, from its slice's endpoint `web` to the first address behind its peer."""
+
+    def __init__(self, fabric, path, far_address="172.16.0.1"):
+        self.fabric, self.path, self.far_address = fabric, path, far_address
+        self.slice, self.name = path.split("/")
+        self.place, self.web = fabric.lab.place_of(path), f"{self.slice}/web"
+        self.conf = fabric.system.home(self.place) / "swanctl.conf"
+        self._family = socket.AF_INET6 if ":" in far_address else socket.AF_INET
+
+    def status(self):
+        items = self.fabric.api.get("/gateways", params={"slice": self.slice}).json()["items"]
+        return next(each for each in items if each["name"] == self.name)
+
+    def until(self, state, saying=""):
+        def is_so():
+            now = self.status()
+            return now["state"] == state and saying in now.get("reason", "") and now
+
+        return eventually(is_so, lambda: f"{self.status()}\n{self.fabric.logs()[-6000:]}")
+
+    def key_file(self, name):
+        return self.fabric.system.home(self.status()["node"]) / "state/node/psk" / name
+
+    def far_sa(self):
+        """The far side's own word, once it holds one IKE SA, with one child SA in use."""
+
+        def sole():
+            listed = asyncio.run(Vici(far_sides.socket_of(self.fabric.system, self.place)).list_sas())
+            ikes = [ike for entry in listed for name, ike in entry.items() if f"+{self.slice}+" in name]
+            children = [each for ike in ikes for each in ike["child-sas"].values() if each["state"] == b"INSTALLED"]
+            return len(ikes) == len(children) == 1 and (ikes[0], children[0])
+
+        return eventually(sole)
+
+    def rekey(self):
+        """Returns the status before and after, once the far side has confirmed the new SPIs."""
+        before = self.until("up")
+        self.fabric.write("POST", f"/slices/{self.slice}/rekey")
+        after, (_, child) = self.status(), self.far_sa()
+        assert after["negotiated"]["spis"] == [f"0x{child[key].decode()}" for key in ("spi-in", "spi-out")]
+        assert not set(after["negotiated"]["spis"]) & set(before["negotiated"]["spis"])
+        assert after["epoch"] > before["epoch"]
+        return before, after
+
+    def pings(self):
+        return self.fabric.pings(self.web, self.far_address, "-p", CANARY.hex())
+
+    @contextlib.contextmanager
+    def sockets(self, kind):
+        with self.fabric.socket(self.web, self._family, kind) as near:  # noqa: SIM117
+            with self.fabric.socket(self.path, self._family, kind) as far:
+                far.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                far.bind((self.far_address, PORT))
+                for each in (near, far):
+                    each.settimeout(PATIENCE)
+                yield near, far
+
+    def carries_tcp(self, size=1 << 20):
+        """Both ways, in segments as large as the path allows."""
+        sent = (CANARY * size)[:size]
+        with self.sockets(socket.SOCK_STREAM) as (near, listener):
+            listener.listen()
+            near.connect((self.far_address, PORT))
+            with listener.accept()[0] as far:
+                far.settimeout(PATIENCE)
+                return all(_transfer(sent, *ends) == sent for ends in [(near, far), (far, near)])
+
+    def restart_far_side(self, program=DEBIANS_CHARON, edits=()):
+        system, text = self.fabric.system, self.conf.read_text()
+        for old, new in edits:
+            assert old in text
+            text = text.replace(old, new)
+        self.conf.write_text(text)
+        system.stop(self.place, "charon")
+        far_sides.start_charon(system, self.place, program)
+        far_sides.load(system, self.place)
+
+
+def _transfer(data, sender, receiver):
+    (writer := threading.Thread(target=sender.sendall, args=[data])).start()
+    with receiver.makefile("rb") as stream:
+        received = stream.read(len(data))
+    writer.join()
+    return received
+
+
+@contextlib.contextmanager
+def no_plaintext(fabric, node, *links):
+    """Watches what arrives at each end of the underlay, and gives a function that returns those frames."""
+    with contextlib.ExitStack() as stack:
+        taps = [stack.enter_context(Tap(fabric, link.path)) for link in links]
+        taps.append(stack.enter_context(Tap(fabric, node, "p0")))
+        yield lambda: [frame for tap in taps for frame in tap.frames]
+        inner = [socket.inet_aton(each) for each in ("10.1.0.1", "10.1.0.254", "172.16.0.1")]
+        assert not [each for tap in taps for each in tap.frames if CANARY in each or each[26:30] in inner]
+
+
+def charons_of(fabric, node):
+    """The processes under its gateway daemon."""
+    daemon = fabric.system.pid(node, "gateways")
+    return [int(each) for each in Path(f"/proc/{daemon}/task/{daemon}/children").read_text().split()]
