@@ -44,6 +44,7 @@ def prepare(system: System, topology: Topology) -> Topology:
     """Returns it with the fingerprint of the lab's far sides in each `ppk_rotation`."""
     home = private_directory(system.home(SHARED))
     if "PQSLICE_CHARON" in os.environ:  # which the lab's own processes do not inherit
+        (home / "charon").unlink(missing_ok=True)
         (home / "charon").symlink_to(_chosen_charon().absolute())
     declared = topology.declared()
     gateways = (each for entry in declared.get("slices", {}).values() for each in entry.get("gateways", {}).values())

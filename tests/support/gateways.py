@@ -2,16 +2,21 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 import threading
 from pathlib import Path
 
+import vici
+
+from pqslice.controller.gateways.connection import far_name
 from pqslice.controller.gateways.vici_client import Vici
 from pqslice.lab import far_sides
-from support import PATIENCE, eventually
+from support import PATIENCE, ROOT, eventually
 from support.traffic import CANARY, Tap
 
 DEBIANS_CHARON = Path("/usr/lib/ipsec/charon")
+CHARON_6 = ROOT / "build/strongswan6/libexec/ipsec/charon"
 PORT = 7000
 
 
@@ -53,7 +58,7 @@ class Link:
 
         def sole():
             listed = asyncio.run(Vici(far_sides.socket_of(self.fabric.system, self.place)).list_sas())
-            ikes = [ike for entry in listed for name, ike in entry.items() if f"+{self.slice}+" in name]
+            ikes = [ike for entry in listed for name, ike in entry.items() if name == far_name(self.path)]
             children = [each for ike in ikes for each in ike["child-sas"].values() if each["state"] == b"INSTALLED"]
             return len(ikes) == len(children) == 1 and (ikes[0], children[0])
 
@@ -74,13 +79,13 @@ class Link:
 
     @contextlib.contextmanager
     def sockets(self, kind):
-        with self.fabric.socket(self.web, self._family, kind) as near:  # noqa: SIM117
-            with self.fabric.socket(self.path, self._family, kind) as far:
-                far.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                far.bind((self.far_address, PORT))
-                for each in (near, far):
-                    each.settimeout(PATIENCE)
-                yield near, far
+        near, far = (self.fabric.socket(each, self._family, kind) for each in (self.web, self.path))
+        with near, far:
+            far.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            far.bind((self.far_address, PORT))
+            for each in (near, far):
+                each.settimeout(PATIENCE)
+            yield near, far
 
     def carries_tcp(self, size=1 << 20):
         """Both ways, in segments as large as the path allows."""
@@ -92,15 +97,28 @@ class Link:
                 far.settimeout(PATIENCE)
                 return all(_transfer(sent, *ends) == sent for ends in [(near, far), (far, near)])
 
-    def restart_far_side(self, program=DEBIANS_CHARON, edits=()):
-        system, text = self.fabric.system, self.conf.read_text()
-        for old, new in edits:
-            assert old in text
-            text = text.replace(old, new)
-        self.conf.write_text(text)
-        system.stop(self.place, "charon")
-        far_sides.start_charon(system, self.place, program)
-        far_sides.load(system, self.place)
+    def far_vici_request(self, command, message):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(str(far_sides.socket_of(self.fabric.system, self.place)))
+            vici.Session(connection).request(command, message)
+
+    @contextlib.contextmanager
+    def far_side_as(self, program, *edits):
+        """With another strongSwan, and another configuration than the exported one."""
+        system, exported = self.fabric.system, self.conf.read_text()
+
+        def restart(charon, text):
+            self.conf.write_text(text)
+            system.stop(self.place, "charon")
+            far_sides.start_charon(system, self.place, charon)
+            far_sides.load(system, self.place)
+
+        assert all(old in exported for old, _ in edits)
+        restart(program, functools.reduce(lambda text, edit: text.replace(*edit), edits, exported))
+        try:
+            yield
+        finally:
+            restart(CHARON_6, exported)
 
 
 def _transfer(data, sender, receiver):

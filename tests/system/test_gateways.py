@@ -75,7 +75,9 @@ def test_a_forced_rekey_rotates_the_ppk_by_authenticating_anew(fabric, rotated):
     ike, _ = rotated.far_sa()
     assert ike["uniqueid"] != first_ike["uniqueid"] and ike["ppk"] == b"yes"
     assert after["negotiated"]["ppk"] != before["negotiated"]["ppk"] and rotated.pings()
-    assert f"using PPK for PPK_ID '{after['negotiated']['ppk']}'" in fabric.system.log(rotated.place, "charon").read_text()
+    assert (
+        f"using PPK for PPK_ID '{after['negotiated']['ppk']}'" in fabric.system.log(rotated.place, "charon").read_text()
+    )
 
 
 def test_the_commands_say_what_was_negotiated_and_nothing_holds_a_secret(fabric, static):

@@ -1,0 +1,160 @@
+"""`make test-gateways`: ML-KEM against strongSwan 6, what takes real time, and the kernel's ESP in the VM."""
+
+import json
+import sys
+
+import pytest
+from support import ROOT, eventually, pqslice, vm
+from support.fabric import Fabric, unique_name
+from support.gateways import CHARON_6, DEBIANS_CHARON, Link, no_plaintext, slice_with
+
+from pqslice.controller.topology.model import Topology
+from pqslice.lab import far_sides
+
+pytestmark = [pytest.mark.system, pytest.mark.slow]
+
+ROTATED = {"method": "ppk", "ppk_rotation": {"fingerprint": "0" * 96}}
+
+
+def topology():
+    six = slice_with(3, "198.51.100.4", method="mlkem", ip="fd00:1::fe/64", remote_subnets=["fd00:2::/64"])
+    six["endpoints"]["web"]["ip"] = "fd00:1::1/64"
+    slices = {
+        "red": slice_with(0, "198.51.100.1", method="mlkem"),
+        "blue": slice_with(1, "198.51.100.2", **ROTATED),
+        "green.v2": slice_with(2, "198.51.100.3", method="mlkem", local_id="192.0.2.1", peer_id="vpn.example.net"),
+        "six": six,
+    }
+    return {"name": "test", "nodes": {"a": {"address": "192.0.2.1"}}, "slices": slices}
+
+
+@pytest.fixture(scope="module")
+def fabric():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PQSLICE_CHARON", str(CHARON_6))
+        with Fabric.up(topology()) as made:
+            yield made
+
+
+def test_mlkem_carries_traffic_and_is_in_a_forced_rekey(fabric):
+    red = Link(fabric, "red/far")
+    with no_plaintext(fabric, "a", red):
+        assert red.carries_tcp()
+        for status in red.rekey():
+            assert (
+                status["negotiated"]["ike"][-2:] == status["negotiated"]["esp"][-2:] == ["CURVE_25519", "ML_KEM_1024"]
+            )
+        assert red.carries_tcp()
+    assert [sa["ake1"] for sa in red.far_sa()] == [b"ML_KEM_1024"] * 2
+    assert "CURVE_25519+ML_KEM_1024" in fabric.cli("gateway", "list", "--slice", "red").stdout
+
+
+def test_a_rekey_of_the_ike_sa_by_the_far_side_keeps_mlkem_and_the_traffic(fabric):
+    red = Link(fabric, "red/far")
+    first, before = red.far_sa()[0], red.status()
+    red.far_vici_request("rekey", {"ike-id": first["uniqueid"]})
+    eventually(lambda: red.far_sa()[0]["uniqueid"] != first["uniqueid"])
+    assert red.far_sa()[0]["ake1"] == b"ML_KEM_1024" and red.pings()
+    assert red.rekey()[0]["epoch"] == before["epoch"]
+
+
+def test_ipv6_and_chosen_ids_work(fabric):
+    assert Link(fabric, "six/far", "fd00:2::1").carries_tcp()
+    ike, _ = (green := Link(fabric, "green.v2/far")).far_sa()
+    assert (ike["local-id"], ike["remote-id"]) == (b"vpn.example.net", b"192.0.2.1") and green.pings()
+
+
+def test_an_id_that_is_taken_is_refused_and_its_holder_goes_on(fabric):
+    green, epoch = Link(fabric, "green.v2/far"), Link(fabric, "green.v2/far").status()["epoch"]
+    fabric.write(
+        "POST",
+        "/slices",
+        {"name": "a"} | slice_with(9, "198.51.100.9", method="mlkem", peer_id="VPN.example.net"),
+        wait=0,
+    )
+    assert Link(fabric, "a/far").until("down", "another gateway on this node has the id vpn.example.net")
+    fabric.write("DELETE", "/slices/a")
+    assert green.until("up")["epoch"] == epoch
+
+
+@pytest.mark.parametrize(
+    ("program", "edit", "reason"),
+    [
+        (
+            "5.9.8",
+            ("-ke1_mlkem1024", ""),
+            "none of our proposals; it needs AES-256-GCM, SHA-384, X25519 and ML-KEM-1024",
+        ),
+        ("6", ("aes256gcm16-x25519-ke1_mlkem1024", "aes256gcm16-x25519"), "none of our proposals"),
+        ("6", ("172.16.0.0/24", "172.16.0.0/25"), "the peer allows only 10.1.0.0/24 to 172.16.0.0/25"),
+        ("6", ("172.16.0.0/24", "172.17.0.0/24"), "the peer refuses our subnets"),
+    ],
+)
+def test_a_peer_without_mlkem_or_with_other_subnets_is_refused_with_the_reason(fabric, program, edit, reason):
+    red = Link(fabric, "red/far")
+    with red.far_side_as(CHARON_6 if program == "6" else DEBIANS_CHARON, edit), no_plaintext(fabric, "a", red):
+        assert "negotiated" not in red.until("down", reason) and not red.pings()
+    assert red.until("up") and red.pings()
+
+
+def test_a_peer_without_the_ppk_is_refused_with_the_reason(fabric):
+    blue = Link(fabric, "blue/far")
+    with blue.far_side_as(CHARON_6, ("ppk_id = *", "ppk_id = other"), ("ppk_required = yes", "ppk_required = no")):
+        assert "negotiated" not in blue.until("down", "the peer refused our authentication: its PPK")
+    assert blue.until("up")
+
+
+def test_a_peer_that_goes_silent_is_noticed(fabric):
+    red = Link(fabric, "red/far")
+    fabric.system.stop(red.place, "charon", kill=True)
+    red.until("down", "198.51.100.1 does not answer")
+    far_sides.start_charon(fabric.system, red.place, CHARON_6)
+    far_sides.load(fabric.system, red.place)
+    assert red.until("up") and red.pings()
+
+
+def test_a_ppk_rotates_by_the_clock_and_an_old_one_expires(fabric):
+    blue, seen = Link(fabric, "blue/far"), set()
+    fabric.write("PATCH", "/slices/blue", {"security": {"rekey": "2s", "expire": "8s"}})
+    eventually(lambda: seen.add(blue.until("up")["negotiated"]["ppk"]) or len(seen) == 3)
+    fabric.system.stop(blue.place, "ppk7474")
+    stuck = blue.until(
+        "degraded", "old keys: no new PPK from `pqslice ppk` at 198.51.100.2 port 7474: connection refused"
+    )
+    assert blue.pings() and blue.status()["negotiated"]["ppk"] == stuck["negotiated"]["ppk"]
+    assert blue.until("down", "no new PPK") and not blue.pings()
+    fabric.write("PATCH", "/slices/blue", {"security": None}, wait=0)  # the lab starts it again
+    assert blue.until("up") and blue.pings()
+
+
+def test_cnsa2_moves_the_gateways_to_p384(fabric):
+    fabric.apply(
+        far_sides.prepare(fabric.system, Topology.model_validate(topology() | {"profile": "cnsa2"})).declared()
+    )
+    red, blue = Link(fabric, "red/far"), Link(fabric, "blue/far")
+    assert red.until("up")["negotiated"]["esp"][-2:] == ["ECP_384", "ML_KEM_1024"] and red.pings()
+    assert blue.until("up")["negotiated"]["ike"][-1] == "ECP_384" and blue.pings()
+
+
+def test_an_older_strongswan_on_our_side_is_named(fabric, tmp_path):
+    (link := fabric.system.home(far_sides.SHARED) / "charon").unlink()
+    link.symlink_to(DEBIANS_CHARON)
+    fabric.lab.stop("a", "gateways", kill=False)
+    Link(fabric, "red/far").until("pending", "no gateway daemon on a")
+    fabric.lab.start("a", "gateways")
+    assert Link(fabric, "red/far").until("down", "the strongSwan on a has no ML-KEM")
+    assert Link(fabric, "blue/far").until("up")  # 5.9.8 with 6
+    (file := tmp_path / "mlkem.json").write_text(json.dumps(topology()))
+    assert "needs strongSwan 6" in pqslice("lab", "up", file, status=1, PQSLICE_LAB=unique_name()).stderr
+
+
+@pytest.mark.timeout(0)
+def test_in_the_kernel(tmp_path):
+    tests = ROOT / "tests/gateways/in_the_kernel.py"
+    options = (
+        f"-v --tb=short --color=no -p no:cacheprovider -p pytest_timeout --timeout=900 --confcutdir={tests.parent}"
+    )
+    settings = f"PYTHONPATH=tests:tests/vm/guest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PQSLICE_CHARON={CHARON_6}"
+    script = f"{settings} {sys.executable} -m pytest -p conftest {options} {tests} >/run/exchange/results 2>&1"
+    vm.run(f"{script}; echo $? >/run/exchange/status", tmp_path, 1800)
+    assert (tmp_path / "status").read_text() == "0\n", (tmp_path / "results").read_text()
