@@ -17,7 +17,6 @@ _ALGORITHMS = ("integ-alg", "prf-alg", "dh-group", *(f"ake{number}" for number i
 class Sa:
     """A child SA that carries traffic, with the IKE SA that it belongs to."""
 
-    connection: str
     number: int  # a later one's is higher
     ike: tuple[str, ...]
     esp: tuple[str, ...]
@@ -34,7 +33,7 @@ def read(listing: Iterable[Mapping[str, Any]]) -> dict[str, Sa | None]:
     found: dict[str, list[Sa]] = {}
     for name, ike in (item for entry in listing for item in entry.items()):
         children = ike.get("child-sas", {}).values() if _is_working(ike) else ()
-        found.setdefault(name, []).extend(_sa(name, ike, child) for child in children if _is_working(child))
+        found.setdefault(name, []).extend(_sa(ike, child) for child in children if _is_working(child))
     return {name: max(each, key=lambda sa: sa.number, default=None) for name, each in found.items()}
 
 
@@ -42,9 +41,8 @@ def _is_working(sa: Mapping[str, Any]) -> bool:
     return sa["state"].decode() in _WORKING
 
 
-def _sa(connection: str, ike: Mapping[str, Any], child: Mapping[str, Any]) -> Sa:
+def _sa(ike: Mapping[str, Any], child: Mapping[str, Any]) -> Sa:
     return Sa(
-        connection=connection,
         number=int(child["uniqueid"]),
         ike=_algorithms(ike),
         esp=_algorithms(child),

@@ -150,11 +150,11 @@ def test_an_older_strongswan_on_our_side_is_named(fabric, tmp_path):
 
 @pytest.mark.timeout(0)
 def test_in_the_kernel(tmp_path):
-    tests = ROOT / "tests/gateways/in_the_kernel.py"
+    tests = ROOT / "tests/vm/guest/gateways_in_the_kernel.py"
     options = (
-        f"-v --tb=short --color=no -p no:cacheprovider -p pytest_timeout --timeout=900 --confcutdir={tests.parent}"
+        f"-v -x --tb=short --color=no -p no:cacheprovider -p pytest_timeout --timeout=900 --confcutdir={tests.parent}"
     )
-    settings = f"PYTHONPATH=tests:tests/vm/guest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PQSLICE_CHARON={CHARON_6}"
-    script = f"{settings} {sys.executable} -m pytest -p conftest {options} {tests} >/run/exchange/results 2>&1"
+    settings = f"PYTHONPATH=tests PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PQSLICE_CHARON={CHARON_6}"
+    script = f"{settings} {sys.executable} -m pytest {options} {tests} >/run/exchange/results 2>&1"
     vm.run(f"{script}; echo $? >/run/exchange/status", tmp_path, 1800)
     assert (tmp_path / "status").read_text() == "0\n", (tmp_path / "results").read_text()

@@ -1,4 +1,4 @@
-"""Gateways in the kernel's ESP, beside the fabric's own SAs. with_strongswan6.py runs these in the VM."""
+"""Gateways in the kernel's ESP, beside the fabric's own SAs. Only `make test-gateways` runs these."""
 
 import os
 import re
