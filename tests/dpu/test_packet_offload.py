@@ -101,21 +101,9 @@ class World:
         disk = SimpleNamespace(save=lambda memory: setattr(self, "memory", memory))
         tunnels, guarantees = Tunnels("a", backend, Mock()), AsyncMock(queued=False)
         chassis = AsyncMock(devices=[], settings=SimpleNamespace(name=None), fence=unchanged())
-        self.path = DataPath(
-            "a",
-            NODE,
-            disk,
-            self.memory,
-            links,
-            Switch(self.card),
-            backend,
-            tunnels,
-            Mock(),
-            guarantees,
-            Mock(),
-            Mock(),
-            chassis,
-        )
+        idle = {"channels": Mock(), "door": Mock(narrow={}), "prober": Mock(), "nudge": Mock()}
+        parts = "a", NODE, disk, self.memory, links, Switch(self.card), backend, tunnels
+        self.path = DataPath(*parts, guarantees=guarantees, chassis=chassis, **idle)
         self.channel = SimpleNamespace(binding=Secret(b"binding"), send=lambda *batch: self.inbox.extend(batch))
         await tunnels.handle_channel("b", self.channel)
         await self.deliver(self.peer.handle_channel(self.channel.binding))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from support.fabric import Fabric, pair, two_nodes
 
+_GATEWAY = {"node": "a", "method": "ppk", "psk_file": "full.psk", "mtu": 1400}
 EVERY_KEY = {
     "tenant": "acme",
     "description": "Every key, so that each must go on opening",
@@ -25,6 +26,30 @@ EVERY_KEY = {
         "any": {"node": "b", "port": "auto", "port_security": False},
         "tagged": {"node": "b", "port": "trunk0", "vlan": 7, "ip": "10.0.0.2/24", "allow": ["10.9.0.0/16"]},
     },
+    "clients": {
+        "gateway": "a",
+        "public_address": "edge.example.net",
+        "pool": "10.0.0.128/25",
+        "subnet": "10.0.0.0/24",
+        "members": {
+            "laptop": {},
+            "vm": {
+                "ip": "10.0.0.9",
+                "node": "host",
+                "port": "vf0",
+                "address": "192.0.2.101",
+                "mac": "02:00:00:00:01:01",
+            },
+        },
+    },
+    "gateways": {
+        "static": _GATEWAY
+        | {"ip": "10.0.0.253/24", "peer": "203.0.113.1", "remote_subnets": ["172.16.1.0/24"]}
+        | {"ppk_file": "full.ppk", "ppk_id": "ppk.example.net", "local_id": "us.example.net", "peer_id": "203.0.113.1"},
+        "rotated": _GATEWAY
+        | {"ip": "10.0.0.254/24", "peer": "203.0.113.2", "remote_subnets": ["172.16.2.0/24"]}
+        | {"ppk_rotation": {"fingerprint": "0" * 96, "port": 7480, "every": "15m"}, "local_subnets": ["10.0.0.0/24"]},
+    },
 }
 
 
@@ -34,18 +59,25 @@ def main(sample):
         "defaults": {"security": {"expire": "12h"}},
         "ports": {"channel": 7500},
         "tenants": {"acme": {"ports": {"a": ["pf0vf9"]}}},
-        "links": [{"between": ["a", "b"], "capacity": "10G", "mtu": 9000}],
+        "identities": {"signatures": ["ML-DSA-87", "ML-DSA-65"], "additional": ["Falcon-512", "none"]},
+        "switches": ["tor"],
+        "links": [{"between": [node, "tor"], "capacity": "10G", "mtu": 9000} for node in ("a", "b", "host")],
     }
-    with Fabric.up(two_nodes({"red": pair(0), "full": EVERY_KEY, "gone": pair(3)}, **fabric_keys)) as fabric:
+    topology = two_nodes({"red": pair(0), "full": EVERY_KEY, "gone": pair(3)}, **fabric_keys)
+    topology["nodes"]["host"] = {"address": "198.51.100.1", "uplink": "p0", "offload": "steer"}
+    with Fabric.up(topology) as fabric:
+        fabric.api.post("/slices/full/clients/invited/token").raise_for_status()
         fabric.api.post("/tokens", json={"name": "acme-ci", "role": "tenant", "tenant": "acme"}).raise_for_status()
         fabric.write("DELETE", "/slices/gone")
         fabric.cli("backup", sample / "backup.json")
         expected = {path: fabric.api.get(f"/{path}").json() for path in ("topology", "tokens", "audit")}
         expected["vnis"] = {each["name"]: each["vni"] for each in fabric.status()["slices"]}
         (sample / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
-        for place, part in [("@server", "server"), ("a", "node")]:
+        for place, part in [("@server", "server"), ("a", "node"), ("full+laptop", "client")]:
             shutil.copytree(
-                fabric.system.home(place) / "state" / part, sample / part, ignore=shutil.ignore_patterns("*lock*")
+                fabric.system.home(place) / "state" / part,
+                sample / part,
+                ignore=shutil.ignore_patterns("*lock*", "psk"),
             )
 
 

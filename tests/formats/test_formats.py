@@ -18,12 +18,12 @@ from pqslice.common.tasks import Changes, first_to_end, keep_trying
 from pqslice.controller import protocol
 from pqslice.controller.node import disk, wanted
 from pqslice.controller.protocol import Intent
-from pqslice.controller.server import cluster, edits, store
+from pqslice.controller.server import cluster, edits, seats, store
 from pqslice.controller.server import state as records
 from pqslice.controller.server.backups import Backup
 from pqslice.controller.server.deployment import Deployment
 from pqslice.controller.server.view import View
-from pqslice.pqc import messages
+from pqslice.pqc import certificates, messages
 
 SAMPLES = sorted(each.parent for each in Path(__file__).parent.glob("*/expected.json"))
 each_sample = pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
@@ -37,7 +37,7 @@ def test_there_is_a_sample_of_every_format():
     stores = {json.loads((each / "backup.json").read_text())["store"]["meta"][""]["format"] for each in SAMPLES}
     assert stores == set(range(1, formats.latest(records.MIGRATIONS) + 1))
     for kind, name in disk.FILES.items():
-        found = {json.loads((each / "node" / name).read_text())["format"] for each in SAMPLES}
+        found = {json.loads(file.read_text())["format"] for each in SAMPLES for file in each.glob(f"*/{name}")}
         assert found == set(range(1, formats.latest(disk.MIGRATIONS[kind]) + 1))
 
 
@@ -50,6 +50,15 @@ def test_a_backup_and_a_nodes_files_open_whole(sample):
     assert intent == View(state).intent("a") and saved.load(disk.Enrolment).servers == state.head.servers
     assert wanted.Planner("a").remember(intent, memory) is memory, "its tunnels would get other tags, and be cut"
     assert saved.identity().root == Deployment(sample / "server").issuer().root
+
+
+@each_sample
+def test_a_clients_files_open_and_it_is_still_known(sample):
+    state, saved = Backup.read((sample / "backup.json").read_bytes())[0], disk.Disk(sample / "client")
+    known, seat = saved.load(disk.Acquaintance), state.slices["full"].seats["laptop"]
+    assert (known.fingerprint, known.admission.ip) == (state.members["a"].fingerprint, seat.ip)
+    assert certificates.fingerprint_of(saved.identity().chain[0]) == seat.fingerprint
+    assert seats.find(state, "a", saved.identity().subject.name) == ("full", "laptop")
 
 
 @pytest.fixture(scope="module")

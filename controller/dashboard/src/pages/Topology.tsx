@@ -29,7 +29,7 @@ function TopologyFile() {
         </>
       }
       actions={
-        <Button isDisabled={!text} onPress={() => download(text ?? "")}>
+        <Button isDisabled={!text} onPress={() => download("topology.yaml", text ?? "")}>
           <Download aria-hidden size={15} /> Download YAML
         </Button>
       }
