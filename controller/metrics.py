@@ -27,6 +27,8 @@ _FAMILIES = {
     "client_up": ("gauge", "1 if the edge client is connected and its probes come back"),
     "client_bytes": ("counter", "Bytes that the gateway has sent to the client and received from it"),
     "client_key_age_seconds": ("gauge", "The age of the gateway's key toward the client"),
+    "gateway_up": ("gauge", "1 if the IKEv2 gateway has an SA under its present keys"),
+    "gateway_epoch": ("gauge", "The IKEv2 gateway's child SAs since its daemon started"),
     "tunnel_up": ("gauge", "1 if the node's probes through the tunnel come back"),
     "tunnel_bytes": ("counter", "Bytes through the tunnel, probes included"),
     "tunnel_packets": ("counter", "Packets through the tunnel, probes included"),
@@ -66,6 +68,9 @@ class Page:
                 self.add(f"slice_{unit}", sum(counts.values()), direction=way, **labels)
                 for peer, count in counts.items():
                     self.add(f"tunnel_{unit}", count, direction=way, peer=peer, **labels)
+            for name, gateway in part.gateways.items():
+                self.add("gateway_up", bool(gateway.negotiated and not gateway.problem), gateway=name, **labels)
+                self.add("gateway_epoch", gateway.epoch, gateway=name, **labels)
             for name, client in part.clients.items():
                 self.add("client_up", client.trouble is None, client=name, **labels)
                 self.add("client_key_age_seconds", report.key_age(client), client=name, **labels)

@@ -273,7 +273,7 @@ class PinnedEndpoint(Endpoint):
 
     def _verify(self, tls: SSL.Connection, certificate: crypto.X509, _error: int, depth: int, _ok: int) -> bool:
         """Within the handshake, so that a caller shows its own certificate to no stranger."""
-        with contextlib.suppress(BadCertificate, ValueError):
+        with contextlib.suppress(BadCertificate, ValueError, x509.InvalidVersion):
             if depth > 0 or certificates.fingerprint_of(certificate.to_cryptography()) in self._pinned:
                 return True
         tls.get_app_data().add(_UNPINNED)
