@@ -51,7 +51,8 @@ class BuildLiboqs(build_ext):
     def build_extension(self, ext: Extension) -> None:
         if missing := [tool for tool in ("cargo", "cmake") if not shutil.which(tool)]:
             raise PlatformError(f"building pqslice needs {' and '.join(missing)}; `make setup` installs them")
-        tree = Path("build/liboqs").resolve()
+        # Like CARGO_TARGET_DIR, for builds that each start from a fresh checkout.
+        tree = Path(os.environ.get("LIBOQS_BUILD_DIR", "build"), "liboqs").resolve()
         configure, done = ["cmake", "-Wno-dev", f"-S{liboqs_source()}", f"-B{tree}", *LIBOQS_OPTIONS], tree / "command"
         # Configured a second time, a minimal build silently loses its AVX2 code.
         if not done.exists() or done.read_text() != str(configure):

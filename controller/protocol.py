@@ -1,18 +1,14 @@
 """What a node and a server say to each other: intent down, status up."""
 
 import asyncio
-import base64
-import binascii
 import hashlib
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from pqslice.common import codec
 from pqslice.common.codec import Decoder, Envelope, ProtocolError
 from pqslice.common.derived import changed_keys
-from pqslice.common.errors import BadInput
-from pqslice.common.secret import Secret
 from pqslice.controller.gateways.reports import GatewayReport
 from pqslice.controller.topology.gateways import Gateway
 from pqslice.controller.topology.model import MOST_SLICES, Bandwidth, Endpoint, Node, Ports, Security
@@ -345,43 +341,3 @@ def send(channel: Channel, message: Message) -> None:
 async def receive(channel: Channel, limit: int = LONGEST_MESSAGE) -> Message | None:
     async with asyncio.timeout(SILENCE):
         return decode(await channel.receive(limit))
-
-
-class _Token(Record):
-    """What an operator carries to a new machine, as one word."""
-
-    PREFIX: ClassVar[bytes]
-    MAKER: ClassVar[str]
-
-    credential: str = Field(repr=False)
-
-    def encode(self) -> Secret:
-        return Secret(self.PREFIX + b"." + base64.urlsafe_b64encode(self.model_dump_json().encode()).rstrip(b"="))
-
-    @classmethod
-    def decode(cls, token: Secret, source: str) -> Self:
-        prefix, _, body = token.reveal().removeprefix(b"\xef\xbb\xbf").strip().partition(b".")
-        try:
-            if prefix == cls.PREFIX:
-                return cls.model_validate_json(base64.urlsafe_b64decode(body + b"=="))
-        except (binascii.Error, ValidationError):
-            pass
-        raise BadInput(f"not a whole {cls.MAKER}", source)
-
-
-class JoinToken(_Token):
-    PREFIX = b"pqsjoin1"
-    MAKER = "join token; make one with `pqslice node token NAME`"
-
-    servers: Annotated[list[str], Field(min_length=1)]
-    root: str  # the fingerprint of its key
-    name: Name
-
-
-class ClientToken(_Token):
-    PREFIX = b"pqsclient1"
-    MAKER = "client token; make one with `pqslice client token SLICE/NAME`"
-
-    gateway: str
-    fingerprint: str  # of the gateway's key
-    client: str  # as `client_id` gives it

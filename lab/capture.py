@@ -14,7 +14,7 @@ def capture(lab: Lab, node: str, file: Path | None, seconds: float | None, count
     """Returns the number of packets. Without a file it writes to standard output."""
     system, uplink = lab.system, lab.notes.wiring.uplinks.get(lab.place_of(node, nodes_only=True))
     if uplink is None:
-        raise NotFound("the server has no uplink; name a node")
+        raise NotFound(f"{node} has no uplink; name a node")
     limit = ["-c", str(count)] if count else []
     tcpdump = system.inside(
         node, "tcpdump", "-i", uplink, "-U", "--immediate-mode", "-B", "65536", "-s", "16384", "-w", "-", *limit

@@ -1,8 +1,11 @@
 """The lab's edge clients, which enrol and connect as a user's would."""
 
+from collections.abc import Iterator
+
 from pqslice.common.files import write_private
 from pqslice.controller.client import Client, path_of
 from pqslice.controller.topology.model import Json
+from pqslice.lab.notes import Notes
 from pqslice.lab.servers import PQSLICE
 from pqslice.lab.system import System
 
@@ -28,6 +31,15 @@ def ready_to_enrol(status: Json) -> list[str]:
         for key, each in listed(status).items()
         if each["declared"] and each["gateway"] in working and each.get("steered", {"state": "up"})["state"] == "up"
     ]
+
+
+def gateways_awaited(system: System, notes: Notes, status: Json) -> Iterator[str]:
+    """Of the clients that are on their way up."""
+    for key, each in listed(status).items():
+        is_on_its_way = each["state"] == "pending" or (each["state"] == "waiting" and not each["epoch"])
+        will_run = key not in notes.invited or system.pid(notes.wiring.clients[key].place, PROCESS)
+        if each["declared"] and is_on_its_way and will_run:
+            yield each["gateway"]
 
 
 def invite(system: System, api: Client, key: str, place: str, gateway: str, identity: list[str]) -> None:

@@ -14,31 +14,17 @@ from pqslice.common.errors import BadInput, NotFound, PqsliceError, Unavailable,
 from pqslice.common.files import private_directory, write_private
 from pqslice.controller import requirements
 from pqslice.controller.client import LABS, Client, Login, path_of
-from pqslice.controller.protocol import Record
 from pqslice.controller.settings import join_address
 from pqslice.controller.topology.model import Json, Topology
 from pqslice.controller.topology.values import suggestion
 from pqslice.lab import builder, clients, far_sides, ovn, servers, switches
 from pqslice.lab.blueprint import wire
+from pqslice.lab.notes import NODE_PROCESSES, Notes, describe
 from pqslice.lab.servers import PQSLICE
 from pqslice.lab.system import System, end
-from pqslice.lab.wiring import HOSTS, OVN, SERVER, Tenant, Vm, Wiring
+from pqslice.lab.wiring import HOSTS, OVN, SERVER, Vm
 
-NODE_PROCESSES = ("ovs", "engine", "controller")
 SECONDS_FOR_PORTS = 15
-
-
-class Notes(Record):
-    """What the lab has built so far."""
-
-    ports: dict[str, int]  # of each server's API
-    backend: str
-    revision: int = -1
-    numbers: dict[str, int] = {}  # of every node and client that it ever had
-    started: list[str] = []
-    invited: list[str] = []  # clients
-    wiring: Wiring = Wiring()
-    vms: dict[str, Vm] = {}
 
 
 class Lab:
@@ -133,64 +119,12 @@ class Lab:
                 endpoints = (each for entry in status["slices"] for each in entry["endpoints"].values())
                 late = {each["node"] for each in endpoints if each["state"] in ("pending", "waiting")}
                 is_coming = any(self.system.pid(node, "controller") for node in late & working)
-                is_coming |= any(each["gateway"] in working for each in self._awaited_clients(status).values())
+                is_coming |= not working.isdisjoint(clients.gateways_awaited(self.system, self.notes, status))
                 if not is_coming or time.monotonic() > deadline:
                     return
 
-    def _awaited_clients(self, status: Json) -> dict[str, Json]:
-        """Those that have yet to come up for the first time."""
-        notes, places = self.notes, self.notes.wiring.clients
-        return {
-            key: each
-            for key, each in clients.listed(status).items()
-            if each["declared"] and each["state"] in ("waiting", "pending")
-            if key not in notes.invited
-            or (
-                self.system.pid(places[key].place, clients.PROCESS)
-                and (each["state"] == "pending" or not each["epoch"])
-            )
-        }
-
     def info(self) -> Json:
-        system, wiring, login = self.system, self.notes.wiring, self.login
-        nodes = {
-            name: {
-                "netns": system.namespace(name),
-                "uplink": uplink,
-                "pids": {process: system.pid(name, process) for process in NODE_PROCESSES},
-                "directory": str(system.home(name)),
-            }
-            for name, uplink in wiring.uplinks.items()
-        }
-
-        def described(tenants: dict[str, Tenant]) -> Json:
-            return {
-                key: {
-                    "netns": system.namespace(tenant.place),
-                    "interface": tenant.interface,
-                    "ip": tenant.addresses[0].partition("/")[0] if tenant.addresses else None,
-                }
-                for key, tenant in tenants.items()
-            }
-
-        running = {
-            place[1:]: {
-                "url": f"http://127.0.0.1:{port}",
-                "netns": system.namespace(place),
-                "pid": system.pid(place, "server"),
-                "directory": str(system.home(place)),
-            }
-            for place, port in self.notes.ports.items()
-        }
-        return {
-            "url": login.url,
-            "token": login.token.reveal().decode(),
-            "server": running["server"],
-            "servers": running,
-            "nodes": nodes,
-            "endpoints": described(wiring.tenants),
-            "clients": described(wiring.clients),
-        }
+        return describe(self.system, self.notes, self.login)
 
     def place_of(self, target: str, nodes_only: bool = False) -> str:
         wiring = self.notes.wiring
@@ -233,9 +167,8 @@ class Lab:
         elif place not in self.notes.wiring.uplinks:
             own = (clients.PROCESS,) * self.system.log(place, clients.PROCESS).exists()
         else:
-            own = (
-                NODE_PROCESSES + ("ovn",) * self._has_ovn + ("gateways",) * self.system.log(place, "gateways").exists()
-            )
+            has_gateways = self.system.log(place, "gateways").exists()
+            own = NODE_PROCESSES + ("ovn",) * self._has_ovn + ("gateways",) * has_gateways
         if chosen not in (None, *own):
             raise BadInput(f"there is no process `{printable(chosen or '')}` there; it has {', '.join(own)}")
         return (chosen,) if chosen else own
@@ -320,9 +253,8 @@ class Lab:
             place, node = notes.wiring.clients[key].place, topology.nodes[clients.listed(status)[key]["gateway"]]
             gateway = join_address(str(node.control_address), topology.ports.clients)
             clients.invite(self.system, client, key, place, gateway, _identity(topology, notes.numbers[key]))
+            clients.start(self.system, place, notes.backend)
         self._save(notes.model_copy(update={"invited": [*notes.invited, *due]}))
-        for key in due:
-            clients.start(self.system, notes.wiring.clients[key].place, notes.backend)
 
     def _start_on_node(self, name: str, process: str, backend: str) -> None:
         system = self.system

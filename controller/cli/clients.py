@@ -99,8 +99,8 @@ def connect(
     import asyncio
 
     from pqslice.controller.edge import client, enrolment
+    from pqslice.controller.join_tokens import ClientToken
     from pqslice.controller.node.disk import Disk
-    from pqslice.controller.protocol import ClientToken
 
     given = ClientToken.decode(read_token(token_file), str(token_file)) if token_file else None
     if gateway:
@@ -110,9 +110,7 @@ def connect(
         requirements.need_tools("ip")
         requirements.engine_program()
     with client.sole_client():
-        changed = given and asyncio.run(
-            enrolment.enrol(Disk(enrolment.home(chosen)), given, gateway, replace, identity)
-        )
+        changed = given and asyncio.run(enrolment.enrol(Disk(chosen.client_dir), given, gateway, replace, identity))
         if enrol_only:
             done = "Enrolled. Next, run `pqslice connect`, or `pqslice install client`."
             show({"changed": changed}, done if changed else "This machine has used that token. Nothing was changed.")
@@ -133,9 +131,9 @@ def disconnect(
     import asyncio
     import shutil
 
-    from pqslice.controller.edge import client, enrolment
+    from pqslice.controller.edge import client
 
-    home = enrolment.home(settings.load(config, state_dir=state_dir))
+    home = settings.load(config, state_dir=state_dir).client_dir
     with client.sole_client():
         changed = asyncio.run(client.disconnect())
         if forget and home.exists():

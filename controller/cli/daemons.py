@@ -140,9 +140,9 @@ def join(
     """Enrol this node. Its keys are made here and stay here."""
     import asyncio
 
+    from pqslice.controller.join_tokens import JoinToken
     from pqslice.controller.node import joining
     from pqslice.controller.node.disk import Disk
-    from pqslice.controller.protocol import JoinToken
 
     chosen = algorithms(signature=signature, additional=additional)
     token = JoinToken.decode(read_token(token_file), str(token_file))

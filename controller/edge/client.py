@@ -52,7 +52,7 @@ def sole_client() -> socket.socket:
 
 class EdgeClient:
     def __init__(self, settings: Settings, gateway: str | None) -> None:
-        self._settings, self._disk, self._told_gateway = settings, Disk(enrolment.home(settings)), gateway
+        self._settings, self._disk, self._told_gateway = settings, Disk(settings.client_dir), gateway
         self._identity, self._known = enrolment.identity_of(self._disk), self._disk.load(Acquaintance)
         if not self._known.fingerprint:
             raise PqsliceError(f"{self._disk.directory} does not name the gateway; enrol again, with a new token")

@@ -1,7 +1,6 @@
 """A client's certificate, which it gets and renews through its gateway. Its keys are made here and never leave."""
 
 import contextlib
-from pathlib import Path
 
 from cryptography import x509
 
@@ -9,19 +8,16 @@ from pqslice.common.errors import BadInput, Fatal, PqsliceError, cause, printabl
 from pqslice.common.secret import Secret
 from pqslice.common.tasks import EXPECTED
 from pqslice.controller import protocol
+from pqslice.controller.join_tokens import ClientToken
 from pqslice.controller.node import joining
 from pqslice.controller.node.disk import Acquaintance, Disk
-from pqslice.controller.protocol import Certified, ClientToken, Enrol, Refused
-from pqslice.controller.settings import Settings, host_and_port
+from pqslice.controller.protocol import Certified, Enrol, Refused
+from pqslice.controller.settings import host_and_port
 from pqslice.controller.topology.model import Ports
 from pqslice.pqc import certificates, tls
 from pqslice.pqc.credentials import PrivateKeys, PublicKeys
 from pqslice.pqc.identity import Identity
 from pqslice.pqc.suite import Algorithms
-
-
-def home(settings: Settings) -> Path:
-    return settings.state_dir / "client"
 
 
 def place_of(gateway: str) -> tuple[str, int]:

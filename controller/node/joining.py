@@ -8,8 +8,9 @@ from pqslice.common.files import write_private
 from pqslice.common.secret import Secret
 from pqslice.common.tasks import EXPECTED
 from pqslice.controller import protocol
+from pqslice.controller.join_tokens import JoinToken
 from pqslice.controller.node.disk import Disk, Enrolment
-from pqslice.controller.protocol import Certified, Intent, Join, JoinToken, Refused
+from pqslice.controller.protocol import Certified, Intent, Join, Refused
 from pqslice.controller.settings import NODE_PORT, host_and_port
 from pqslice.pqc import certificates, tls
 from pqslice.pqc.credentials import PrivateKeys, PublicKeys

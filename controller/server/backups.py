@@ -28,7 +28,7 @@ class Backup(Record):
     @classmethod
     def of(cls, state: State) -> "Backup":
         draft = state.draft()
-        draft.update_head(format=formats.latest(records.MIGRATIONS))  # the records in memory always have that
+        draft.update_head(format=records.latest_format())  # the records in memory always have that
         documents = records.to_documents(draft)
         return cls(taken=datetime.now(UTC), sha256=_digest(documents), store=documents)
 
@@ -43,7 +43,7 @@ class Backup(Record):
             why = "it is cut short, or not from `pqslice backup`" if isinstance(error, ValidationError) else error
             cure = "upgrade pqslice" if isinstance(error, formats.LaterFormat) else "use another"
             raise BadInput(f"this backup cannot be read: {why}; {cure}", source) from None
-        state.update_head(format=formats.latest(records.MIGRATIONS))
+        state.update_head(format=records.latest_format())
         return state, backup.taken
 
 

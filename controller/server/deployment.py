@@ -10,7 +10,6 @@ from typing import IO
 
 from cryptography import x509
 
-from pqslice.common import formats
 from pqslice.common.errors import BadInput, PqsliceError
 from pqslice.common.files import sole_owner, write_private
 from pqslice.common.secret import Secret
@@ -66,7 +65,7 @@ class Deployment:
             name = secrets.token_hex(8)
             root = Authority.new_root(name)
             Identity.save(self.root_file, root.key, [root.certificate])
-            head = Meta(format=formats.latest(records.MIGRATIONS), deployment=name, servers=[advertise])
+            head = Meta(format=records.latest_format(), deployment=name, servers=[advertise])
             await self.found(advertise, root, State(meta={ONLY: head}))
         return True
 

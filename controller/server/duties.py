@@ -5,7 +5,6 @@ import logging
 from importlib.metadata import version
 from typing import NoReturn
 
-from pqslice.common import formats
 from pqslice.common.errors import cause
 from pqslice.common.tasks import EXPECTED, Allowance
 from pqslice.controller.protocol import Report
@@ -49,7 +48,7 @@ class Duties:
     async def _write(self) -> None:
         service, store = self._service, self._service.store
         await store.change(self._register, in_any_format=True)
-        if all(server.format >= formats.latest(records.MIGRATIONS) for server in service.state.servers.values()):
+        if all(server.format >= records.latest_format() for server in service.state.servers.values()):
             await store.migrate()
         if store.is_outdated:
             return
@@ -75,7 +74,7 @@ class Duties:
             request = self._deployment.request_next_issuer()
         draft.servers[address] = Server(
             version=self._version,
-            format=formats.latest(records.MIGRATIONS),
+            format=records.latest_format(),
             root=self._nodes.root_fingerprint,
             store_address=self._deployment.cluster.address,
             request=request,

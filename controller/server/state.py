@@ -230,6 +230,10 @@ KINDS: dict[str, type[Record]] = {
 }
 
 
+def latest_format() -> int:
+    return formats.latest(MIGRATIONS)
+
+
 def to_documents(state: State) -> formats.Document:
     return {
         kind: {key: record.model_dump(mode="json", exclude_unset=True) for key, record in getattr(state, kind).items()}

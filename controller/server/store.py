@@ -47,7 +47,7 @@ class Store:
     @property
     def is_outdated(self) -> bool:
         """Then its records were upgraded in memory only, for the sake of servers that are not yet upgraded."""
-        return self.state.head.format < formats.latest(records.MIGRATIONS)
+        return self.state.head.format < records.latest_format()
 
     async def follow(self, socket: Path) -> None:
         """Until the connection is lost. The last state stays readable."""
@@ -85,7 +85,7 @@ class Store:
         async with self._turn:
             if self.is_outdated:
                 draft = self.state.draft()
-                draft.update_head(format=formats.latest(records.MIGRATIONS))
+                draft.update_head(format=records.latest_format())
                 everything: Row = {"op": "delete", "table": "Record", "where": []}
                 await self._commit(self._sequence, [everything, *writes(State(), draft, {})])
 

@@ -16,7 +16,8 @@ from pqslice.common.errors import PqsliceError
 from pqslice.common.namespaces import run_in
 from pqslice.common.secret import Secret
 from pqslice.controller.edge import enrolment
-from pqslice.controller.protocol import ClientToken, Enrol
+from pqslice.controller.join_tokens import ClientToken
+from pqslice.controller.protocol import Enrol
 from pqslice.dpu.engine_client import EngineControl
 from pqslice.lab.wiring import SERVER_ADDRESS
 from pqslice.pqc import tls

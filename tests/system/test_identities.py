@@ -14,9 +14,9 @@ from pqslice.common.errors import PqsliceError
 from pqslice.common.files import write_private
 from pqslice.common.namespaces import run_in
 from pqslice.common.secret import Secret
+from pqslice.controller.join_tokens import JoinToken
 from pqslice.controller.node import joining
 from pqslice.controller.node.disk import Disk
-from pqslice.controller.protocol import JoinToken
 from pqslice.pqc import additional
 from pqslice.pqc.identity import Identity
 from pqslice.pqc.suite import Algorithms

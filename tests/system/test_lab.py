@@ -104,6 +104,7 @@ def path_without_node(links):
 def test_an_installed_package_brings_up_an_example(lab, form, example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CARGO_TARGET_DIR", str(ROOT / "dpu/engine/target"))
+    monkeypatch.setenv("LIBOQS_BUILD_DIR", str(ROOT / "build"))
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "venv"], check=True)
     pip, source = [sys.executable, "-m", "pip", "--quiet"], f"git+file://{ROOT}"
     if form == "wheel":

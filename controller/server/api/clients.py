@@ -7,8 +7,9 @@ from fastapi.responses import JSONResponse
 
 from pqslice.common.errors import BadInput
 from pqslice.common.secret import Secret
-from pqslice.controller.protocol import ClientToken, client_id
+from pqslice.controller.join_tokens import ClientToken
 from pqslice.controller.protocol import State as Health
+from pqslice.controller.protocol import client_id
 from pqslice.controller.server import seats, tokens
 from pqslice.controller.server.api import problems, slices
 from pqslice.controller.server.api.fabric import show_token

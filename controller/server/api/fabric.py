@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 
 from pqslice.common.errors import BadInput, Clash, Conflict, NotFound, Problem, printable
 from pqslice.common.secret import Secret
-from pqslice.controller.protocol import JoinToken
+from pqslice.controller.join_tokens import JoinToken
 from pqslice.controller.server import edits, tokens
 from pqslice.controller.server.api import problems
 from pqslice.controller.server.api.requests import Admin, Anyone, Operator, Options, Pages, as_json, body
