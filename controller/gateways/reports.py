@@ -18,7 +18,7 @@ LONGEST_PROBLEM = 400
 STALE_SECONDS = 15
 
 Esp = Literal["kernel", "userspace"]
-Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:@+-]{0,200}$")]
+Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:@+-]{0,257}$")]
 Count = Annotated[int, Field(ge=0, lt=1 << 64)]
 UnixTime = Annotated[int, Field(ge=0, lt=1 << 36)]
 

@@ -37,6 +37,7 @@ class Basis:
     ends: Ends
     psk: Secret
     static_ppk: Secret | None
+    offload: bool
 
 
 @dataclass
@@ -69,7 +70,6 @@ class Supervisor:
     def __init__(self, plan: Plan, tunnels: Tunnels, disk: Disk, changed: Callable[[], None]) -> None:
         self.plan = plan
         self._tunnels, self._disk, self._changed = tunnels, disk, changed
-        self._where = dict(zip(("slice", "peer"), plan.ends.path.split("/"), strict=True))
         self._tunnel: Tunnel | None = None
         self._current: Generation | None = None
         self._sa: Sa | None = None  # of the current generation
@@ -145,7 +145,7 @@ class Supervisor:
         earlier, self._sa = self._sa, sa
         if earlier is None or earlier.spis != sa.spis:
             self._epoch, self._keyed_at, current.complaint = self._epoch + 1, int(time.time()), ""
-            self._offload = await in_kernel.offload_of(sa.spis) if self._wants_offload else "none"
+            self._offload = await in_kernel.offload_of(sa.spis) if current.basis.offload else "none"
             self._changed()
 
     async def _tend(self, tunnel: Tunnel) -> NoReturn:
@@ -186,7 +186,8 @@ class Supervisor:
                 raise PqsliceError(f"{ends.gateway.node} has no key file {file}; put it there")
             return psk.read(file.parent, name)
 
-        return Basis(ends, read(ends.gateway.psk_file), read(name) if (name := ends.gateway.ppk_file) else None)
+        static_ppk = read(name) if (name := ends.gateway.ppk_file) else None
+        return Basis(ends, read(ends.gateway.psk_file), static_ppk, self._wants_offload)
 
     async def _authenticate(self, tunnel: Tunnel, basis: Basis, demand: int) -> None:
         """Makes a new IKE SA, the only way by which a PPK gets into the keys. The old one serves until it is up."""
@@ -208,7 +209,7 @@ class Supervisor:
             raise
         old, self._current = self._current, new
         await self._see(new, sa)
-        log.info("the gateway has a new IKE SA", extra=self._where)
+        log.info("the gateway %s has a new IKE SA", ends.path)
         if old:
             await _remove(tunnel, old, SECONDS_TO_PART)
 
@@ -218,12 +219,12 @@ class Supervisor:
         def hear(line: str) -> None:
             new.complaint = sas.explain(line, ends) or new.complaint
             if sas.NOT_INSTALLED in line and self._wants_offload:
-                log.warning("the card does not take the gateway's SAs, so the kernel encrypts", extra=self._where)
+                log.warning("the card does not take the SAs of the gateway %s, so the kernel encrypts", ends.path)
                 self._wants_offload = False
 
         charon.listeners[new.name] = hear
         # `yes` is crypto offload in every release. `auto` would try packet offload, and hide a failure.
-        options = {**tunnel.child_options, "hw_offload": "yes" if self._wants_offload else "no"}
+        options = {**tunnel.child_options, "hw_offload": "yes" if new.basis.offload else "no"}
         await charon.vici.load_connection(new.name, connection.ours(ends, new.ppk_id, options))
         await charon.vici.initiate(new.name, connection.CHILD)
         await charon.changes.until(lambda: charon.sas.get(new.name) or new.complaint, SECONDS_TO_NEGOTIATE)
@@ -256,7 +257,7 @@ class Supervisor:
     def _set_problem(self, problem: str) -> None:
         if problem != self._problem:
             if problem:
-                log.warning("gateway: %s", problem, extra=self._where)
+                log.warning("the gateway %s: %s", self.plan.ends.path, problem)
             self._problem = problem
             self._changed()
 

@@ -12,7 +12,7 @@ from pqslice.common.errors import PqsliceError
 from pqslice.common.files import sole_owner
 from pqslice.common.tasks import run_tool
 from pqslice.controller import requirements
-from pqslice.controller.gateways import reports
+from pqslice.controller.gateways import in_kernel, reports
 from pqslice.controller.node import backends
 from pqslice.controller.node.disk import Disk, Memory
 from pqslice.controller.protocol import Intent
@@ -120,6 +120,8 @@ async def _take_down_data_path(settings: Settings) -> AsyncIterator[str]:
         # A node that is on the engine now may have been on the kernel before, or may have no IPsec at all.
         with contextlib.suppress(*([] if memory.backend == "kernel" else [PqsliceError])):
             await guards.remove()
+        with contextlib.suppress(PqsliceError):
+            await in_kernel.remove_leftovers()
         await Rules(*shield.TABLES, *fence.TABLES).replace()
         yield "the keys and the block policies"
         for link in (await links.all()).values():

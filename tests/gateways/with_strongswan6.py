@@ -38,7 +38,7 @@ def fabric():
 
 def test_mlkem_carries_traffic_and_is_in_a_forced_rekey(fabric):
     red = Link(fabric, "red/far")
-    with no_plaintext(fabric, "a", red):
+    with no_plaintext(fabric):
         assert red.carries_tcp()
         for status in red.rekey():
             assert (
@@ -92,7 +92,7 @@ def test_an_id_that_is_taken_is_refused_and_its_holder_goes_on(fabric):
 )
 def test_a_peer_without_mlkem_or_with_other_subnets_is_refused_with_the_reason(fabric, program, edit, reason):
     red = Link(fabric, "red/far")
-    with red.far_side_as(CHARON_6 if program == "6" else DEBIANS_CHARON, edit), no_plaintext(fabric, "a", red):
+    with red.far_side_as(CHARON_6 if program == "6" else DEBIANS_CHARON, edit), no_plaintext(fabric):
         assert "negotiated" not in red.until("down", reason) and not red.pings()
     assert red.until("up") and red.pings()
 
@@ -152,7 +152,7 @@ def test_an_older_strongswan_on_our_side_is_named(fabric, tmp_path):
 def test_in_the_kernel(tmp_path):
     tests = ROOT / "tests/vm/guest/gateways_in_the_kernel.py"
     options = (
-        f"-v -x --tb=short --color=no -p no:cacheprovider -p pytest_timeout --timeout=900 --confcutdir={tests.parent}"
+        f"-v --tb=short --color=no -p no:cacheprovider -p pytest_timeout --timeout=900 --confcutdir={tests.parent}"
     )
     settings = f"PYTHONPATH=tests PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PQSLICE_CHARON={CHARON_6}"
     script = f"{settings} {sys.executable} -m pytest {options} {tests} >/run/exchange/results 2>&1"

@@ -12,6 +12,7 @@ import vici
 from pqslice.controller.gateways.connection import far_name
 from pqslice.controller.gateways.vici_client import Vici
 from pqslice.lab import far_sides
+from pqslice.lab.wiring import NETWORK
 from support import PATIENCE, ROOT, eventually
 from support.traffic import CANARY, Tap
 
@@ -130,14 +131,12 @@ def _transfer(data, sender, receiver):
 
 
 @contextlib.contextmanager
-def no_plaintext(fabric, node, *links):
-    """Watches what arrives at each end of the underlay, and gives a function that returns those frames."""
-    with contextlib.ExitStack() as stack:
-        taps = [stack.enter_context(Tap(fabric, link.path)) for link in links]
-        taps.append(stack.enter_context(Tap(fabric, node, "p0")))
-        yield lambda: [frame for tap in taps for frame in tap.frames]
+def no_plaintext(fabric):
+    """Gives a tap on the whole underlay. One at a far side would also see what its kernel has decrypted."""
+    with Tap(fabric, NETWORK, None) as wire:
+        yield wire
         inner = [socket.inet_aton(each) for each in ("10.1.0.1", "10.1.0.254", "172.16.0.1")]
-        assert not [each for tap in taps for each in tap.frames if CANARY in each or each[26:30] in inner]
+        assert not [each for each in wire.frames if CANARY in each or each[26:30] in inner]
 
 
 def charons_of(fabric, node):

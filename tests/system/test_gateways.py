@@ -36,7 +36,7 @@ def rotated(fabric):
 
 def test_two_slices_reach_the_same_remote_subnet_without_mixing_or_plaintext(fabric, static, rotated):
     with (
-        no_plaintext(fabric, NODE, static, rotated) as frames,
+        no_plaintext(fabric) as wire,
         static.sockets(socket.SOCK_DGRAM) as red,
         rotated.sockets(socket.SOCK_DGRAM) as blue,
     ):
@@ -49,12 +49,12 @@ def test_two_slices_reach_the_same_remote_subnet_without_mixing_or_plaintext(fab
                     ends[way].sendto(text, (address, PORT))
                 assert [ends[1 - way].recv(100) for ends in (red, blue)] == said
         assert static.carries_tcp() and rotated.carries_tcp()
-        assert sum(map(len, frames())) > 4 << 20
+        assert sum(map(len, wire.frames)) > 4 << 20
 
 
 def test_a_tenant_gets_nowhere_else_through_the_router(fabric, static):
     fabric.run("red/web", "ip", "route", "add", "default", "via", "10.1.0.254")
-    with no_plaintext(fabric, NODE, static):
+    with no_plaintext(fabric):
         for address in ("192.0.2.2", "198.51.100.1"):
             said = fabric.run("red/web", "ping", "-c1", "-W5", "-p", CANARY.hex(), address, check=False)
             assert "From 10.1.0.254" in said and "Net Unreachable" in said
@@ -100,7 +100,7 @@ def test_a_wrong_ppk_is_refused_with_the_reason(fabric, static, rotated):
     assert static.until("degraded", refused)["authenticated_at"] == first["authenticated_at"] and static.pings()
 
     charons = charons_of(fabric, NODE)
-    with no_plaintext(fabric, NODE, static):
+    with no_plaintext(fabric):
         fabric.lab.stop(NODE, "gateways", kill=True)
         eventually(lambda: not any(Path(f"/proc/{pid}/fd/1").exists() for pid in charons))
         fabric.lab.start(NODE, "gateways")

@@ -40,7 +40,7 @@ def interface_ids(fabric):
 def test_one_charon_keeps_two_slices_with_the_same_subnets_apart(fabric, links):
     red, blue = links
     assert len(charons_of(fabric, "b")) == 1 and [len(each) for each in interface_ids(fabric)] == [2, 2]
-    with no_plaintext(fabric, "b", *links) as frames:
+    with no_plaintext(fabric) as wire:
         with red.sockets(socket.SOCK_DGRAM) as one, blue.sockets(socket.SOCK_DGRAM) as other:
             for ends, text in [(one, b"red"), (other, b"blue")] * 5:
                 ends[0].sendto(text, ("172.16.0.1", PORT))
@@ -48,7 +48,7 @@ def test_one_charon_keeps_two_slices_with_the_same_subnets_apart(fabric, links):
                 ends[1].sendto(heard, sender)
                 assert ends[0].recv(100) == text
         assert red.carries_tcp(200_000) and blue.carries_tcp(200_000)
-        assert any(each[23] == ESP and each[30:34] == socket.inet_aton("198.51.100.1") for each in frames())
+        assert any(each[23] == ESP and each[30:34] == socket.inet_aton("198.51.100.1") for each in wire.frames)
     status = red.status()
     assert (status["esp"], status["offload"], status["negotiated"]["encapsulation"]) == ("kernel", "none", "raw")
 
@@ -67,7 +67,7 @@ def test_forced_rekeys(links):
 
 def test_what_a_killed_charon_leaves_is_removed_and_the_fabric_is_left_alone(fabric, links):
     old, tunnel = interface_ids(fabric)[0], fabric.tunnel("red")
-    with no_plaintext(fabric, "b", *links):
+    with no_plaintext(fabric):
         os.kill(*charons_of(fabric, "b"), signal.SIGKILL)
         eventually(lambda: all(len(each) == 2 and not each & old for each in interface_ids(fabric)))
         eventually(lambda: all(link.until("up") and link.pings() for link in links))
@@ -88,7 +88,7 @@ def test_debians_strongswan_runs_in_the_kernel_beside_another_ike_daemon(fabric,
     assert blue.far_sa()[0]["remote-port"] not in (b"500", b"4500")
 
 
-def test_offload_is_reported_as_the_kernel_reads_it_back(fabric, links):
+def test_offload_is_reported_as_read_back_and_given_up_when_the_card_is_full(fabric, links):
     """netdevsim takes SAs, but neither encrypts nor carries traffic."""
     _, blue = links
     fabric.lab.stop("b", "gateways", kill=False)
@@ -107,3 +107,10 @@ def test_offload_is_reported_as_the_kernel_reads_it_back(fabric, links):
     fabric.lab.start("b", "gateways")
     eventually(lambda: blue.status()["offload"] == "crypto", lambda: f"{blue.status()}{fabric.logs()[-3000:]}")
     assert fabric.run("b", "ip", "xfrm", "state", "list", "nokeys").count(f"offload parameters: dev {card}") == 2
+
+    filler = f"mode transport aead rfc4106(gcm(aes)) 0x{'11' * 20} 128 offload dev {card} dir in"
+    fabric.system.ip(
+        "b", [f"xfrm state add src 192.0.2.9 dst 192.0.2.2 proto esp spi {256 + n} {filler}" for n in range(40)], False
+    )
+    after = blue.rekey()[1]
+    assert (after["state"], after["offload"]) == ("up", "none") and "does not take the SAs" in fabric.logs()
