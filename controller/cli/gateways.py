@@ -105,14 +105,15 @@ def ppk(
     from pqslice.controller.topology.gateways import ROTATION_PORT
     from pqslice.pqc.certificates import fingerprint_of
 
-    host = address and settings.host_and_port(address, ROTATION_PORT)[0]
+    if address and settings.host_and_port(address, 0) != (address, 0):
+        raise BadInput(f"--address takes an address alone, not `{printable(address)}`; the port goes in --port")
     chosen = settings.load(config, state_dir=state_dir, log_level=log_level, log_format=log_format)
     identity = rotation.far_identity(chosen.ppk_dir)
     if fingerprint:
         show({"fingerprint": fingerprint_of(identity.chain[0])}, fingerprint_of(identity.chain[0]))
         return
     logs.start(chosen)
-    until_signalled(rotation.serve(identity, host, port or ROTATION_PORT, allowed, Vici(vici)))
+    until_signalled(rotation.serve(identity, address, port or ROTATION_PORT, allowed, Vici(vici)))
 
 
 def _allowed(text: str) -> tuple[str, str]:

@@ -68,7 +68,7 @@ class Charon:
         self.vici = Vici(directory / SOCKET)
         self.algorithms: set[str] = set()
         self.sas: dict[str, sas.Sa | None] = {}  # by connection
-        self.listeners: dict[str, Callable[[str], None]] = {}  # by connection; each gets what is logged about it
+        self.listeners: dict[str, Callable[[str], None]] = {}  # for each wanted connection, of what is logged
         self.changes = Changes()
         self._process, self._nudge, self._last_words = process, Nudge(), ""
         self._ended = asyncio.Event()
@@ -103,6 +103,12 @@ class Charon:
     async def until_lost(self) -> NoReturn:
         await self._ended.wait()
         raise PqsliceError(f"strongSwan has ended: {self._last_words or 'it gave no reason'}")
+
+    async def remove(self, connection: str, wait: float = 0) -> None:
+        try:
+            await self.vici.remove_connection(connection, wait)
+        finally:
+            self.listeners.pop(connection, None)
 
     async def _until_ready(self) -> None:
         async with asyncio.timeout(SECONDS_TO_START):
@@ -147,6 +153,9 @@ class Charon:
                     found = sas.read(await self.vici.list_sas())
                 self.sas = found
                 self.changes.announce()
+                # Such as one whose gateway was deleted while a request was under way.
+                for orphan in [name for name, sa in found.items() if sa and name not in self.listeners]:
+                    await self.remove(orphan)
         except PqsliceError as error:
             self._last_words = self._last_words or str(error)
         finally:

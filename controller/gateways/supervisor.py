@@ -1,6 +1,5 @@
 """Keeps one gateway's router there and its SAs fresh, and says how they are."""
 
-import asyncio
 import contextlib
 import itertools
 import logging
@@ -202,16 +201,15 @@ class Supervisor:
         if ppk_id and ppk:
             await charon.vici.load_key("PPK", self._handle("PPK"), ppk_id, ppk)
         new = Generation(f"{self.plan.layout.port}-{next(_serials)}", basis, ppk_id, demand)
+        spare: Generation | None = new
         try:
             sa = await self._negotiate(tunnel, new)
-        except BaseException:
-            await _remove(tunnel, new)
-            raise
-        old, self._current = self._current, new
-        await self._see(new, sa)
-        log.info("the gateway %s has a new IKE SA", ends.path)
-        if old:
-            await _remove(tunnel, old, SECONDS_TO_PART)
+            spare, self._current = self._current, new
+            await self._see(new, sa)
+            log.info("the gateway %s has a new IKE SA", ends.path)
+        finally:
+            if spare:
+                await charon.remove(spare.name, 0 if spare is new else SECONDS_TO_PART)
 
     async def _negotiate(self, tunnel: Tunnel, new: Generation) -> Sa:
         charon, ends = tunnel.charon, new.basis.ends
@@ -235,9 +233,8 @@ class Supervisor:
         return sa
 
     async def _rekey(self, tunnel: Tunnel, current: Generation) -> None:
-        charon, current.complaint = tunnel.charon, ""
-        if not (old := self._sa):
-            raise PqsliceError(self._problem)
+        charon, old, current.complaint = tunnel.charon, self._sa, ""
+        assert old, "a generation is current only with an SA"
         await charon.vici.rekey_child(old.number)
         await charon.changes.until(
             lambda: not self._sa or self._sa.number > old.number or current.complaint, SECONDS_TO_NEGOTIATE
@@ -249,7 +246,7 @@ class Supervisor:
         current, self._current, self._sa = self._current, None, None
         self._changed()
         if current:
-            await _remove(tunnel, current)
+            await tunnel.charon.remove(current.name)
 
     def _handle(self, kind: str) -> str:
         return f"{self.plan.layout.port}-{kind}"
@@ -260,9 +257,3 @@ class Supervisor:
                 log.warning("the gateway %s: %s", self.plan.ends.path, problem)
             self._problem = problem
             self._changed()
-
-
-async def _remove(tunnel: Tunnel, generation: Generation, wait: float = 0) -> None:
-    """To the end, even if our task is cancelled, since the charon may be one that other gateways keep running."""
-    tunnel.charon.listeners.pop(generation.name, None)
-    await asyncio.shield(tunnel.charon.vici.remove_connection(generation.name, wait))
