@@ -6,7 +6,7 @@ import sys
 import pytest
 from support import ROOT, eventually, pqslice, vm
 from support.fabric import Fabric, unique_name
-from support.gateways import CHARON_6, DEBIANS_CHARON, Link, no_plaintext, slice_with
+from support.gateways import CHARON_6, DEBIANS_CHARON, Link, no_plaintext, slice_with, vici_request
 
 from pqslice.controller.topology.model import Topology
 from pqslice.lab import far_sides
@@ -24,6 +24,7 @@ def topology():
         "blue": slice_with(1, "198.51.100.2", **ROTATED),
         "green.v2": slice_with(2, "198.51.100.3", method="mlkem", local_id="192.0.2.1", peer_id="vpn.example.net"),
         "six": six,
+        "static": slice_with(4, "198.51.100.5", method="ppk", ppk_file="4.ppk"),
     }
     return {"name": "test", "nodes": {"a": {"address": "192.0.2.1"}}, "slices": slices}
 
@@ -52,7 +53,7 @@ def test_mlkem_carries_traffic_and_is_in_a_forced_rekey(fabric):
 def test_a_rekey_of_the_ike_sa_by_the_far_side_keeps_mlkem_and_the_traffic(fabric):
     red = Link(fabric, "red/far")
     first, before = red.far_sa()[0], red.status()
-    red.far_vici_request("rekey", {"ike-id": first["uniqueid"]})
+    vici_request(red.far_socket, "rekey", {"ike-id": first["uniqueid"]})
     eventually(lambda: red.far_sa()[0]["uniqueid"] != first["uniqueid"])
     assert red.far_sa()[0]["ake1"] == b"ML_KEM_1024" and red.pings()
     assert red.rekey()[0]["epoch"] == before["epoch"]
@@ -104,6 +105,17 @@ def test_a_peer_without_the_ppk_is_refused_with_the_reason(fabric):
     assert blue.until("up")
 
 
+def test_a_peer_that_refuses_the_rekeys_exchange_is_named(fabric):
+    static, without_exchange = Link(fabric, "static/far"), ("aes256gcm16-x25519", "aes256gcm16")
+    first = static.status()["epoch"]
+    with static.far_side_as(CHARON_6, without_exchange):
+        eventually(lambda: static.until("up")["epoch"] > first)  # the first child SA has no exchange of its own
+        # Not by the API: on a change of the intent the lab would put the far side right.
+        vici_request(static.near_socket, "rekey", {"child": "slice"})
+        assert static.until("degraded", "old keys: the peer accepts none of our proposals") and static.pings()
+    assert static.until("up")
+
+
 def test_a_peer_that_goes_silent_is_noticed(fabric):
     red = Link(fabric, "red/far")
     fabric.system.stop(red.place, "charon", kill=True)
@@ -128,9 +140,9 @@ def test_a_ppk_rotates_by_the_clock_and_an_old_one_expires(fabric):
 
 
 def test_cnsa2_moves_the_gateways_to_p384(fabric):
-    fabric.apply(
-        far_sides.prepare(fabric.system, Topology.model_validate(topology() | {"profile": "cnsa2"})).declared()
-    )
+    strict = topology() | {"profile": "cnsa2"}
+    del strict["slices"]["static"]
+    fabric.apply(far_sides.prepare(fabric.system, Topology.model_validate(strict)).declared())
     red, blue = Link(fabric, "red/far"), Link(fabric, "blue/far")
     assert red.until("up")["negotiated"]["esp"][-2:] == ["ECP_384", "ML_KEM_1024"] and red.pings()
     assert blue.until("up")["negotiated"]["ike"][-1] == "ECP_384" and blue.pings()

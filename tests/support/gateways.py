@@ -9,8 +9,10 @@ from pathlib import Path
 
 import vici
 
+from pqslice.controller.gateways.charon import SOCKET
 from pqslice.controller.gateways.connection import far_name
 from pqslice.controller.gateways.vici_client import Vici
+from pqslice.controller.topology.gateways import port_of
 from pqslice.lab import far_sides
 from pqslice.lab.wiring import NETWORK
 from support import PATIENCE, ROOT, eventually
@@ -38,6 +40,7 @@ class Link:
         self.slice, self.name = path.split("/")
         self.place, self.web = fabric.lab.place_of(path), f"{self.slice}/web"
         self.conf = fabric.system.home(self.place) / "swanctl.conf"
+        self.far_socket = far_sides.socket_of(fabric.system, self.place)
         self._family = socket.AF_INET6 if ":" in far_address else socket.AF_INET
 
     def status(self):
@@ -58,7 +61,7 @@ class Link:
         """The far side's own word, once it holds one IKE SA, with one child SA in use."""
 
         def sole():
-            listed = asyncio.run(Vici(far_sides.socket_of(self.fabric.system, self.place)).list_sas())
+            listed = asyncio.run(Vici(self.far_socket).list_sas())
             ikes = [ike for entry in listed for name, ike in entry.items() if name == far_name(self.path)]
             children = [each for ike in ikes for each in ike["child-sas"].values() if each["state"] == b"INSTALLED"]
             return len(ikes) == len(children) == 1 and (ikes[0], children[0])
@@ -98,10 +101,12 @@ class Link:
                 far.settimeout(PATIENCE)
                 return all(_transfer(sent, *ends) == sent for ends in [(near, far), (far, near)])
 
-    def far_vici_request(self, command, message):
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.connect(str(far_sides.socket_of(self.fabric.system, self.place)))
-            vici.Session(connection).request(command, message)
+    @property
+    def near_socket(self):
+        """Of the charon that serves it on its node."""
+        status, port = self.status(), port_of(self.fabric.api.get(f"/slices/{self.slice}").json()["id"], self.name)
+        directory = "kernel" if status["esp"] == "kernel" else port
+        return self.fabric.system.home(status["node"]) / "gateways" / directory / SOCKET
 
     @contextlib.contextmanager
     def far_side_as(self, program, *edits):
@@ -120,6 +125,12 @@ class Link:
             yield
         finally:
             restart(CHARON_6, exported)
+
+
+def vici_request(path, command, message):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(path))
+        vici.Session(connection).request(command, message)
 
 
 def _transfer(data, sender, receiver):

@@ -48,6 +48,7 @@ def test_two_slices_reach_the_same_remote_subnet_without_mixing_or_plaintext(fab
                 for ends, text in zip((red, blue), said, strict=True):
                     ends[way].sendto(text, (address, PORT))
                 assert [ends[1 - way].recv(100) for ends in (red, blue)] == said
+        assert [each["mtu"] for each in fabric.status()["slices"]] == [1400, 1400]
         assert static.carries_tcp() and rotated.carries_tcp()
         assert sum(map(len, wire.frames)) > 4 << 20
 
