@@ -30,7 +30,7 @@ FIXES = {
     "rekey_overdue": "Remove what stops the rekey before `expire` passes.",
     "endpoint_down": "Free the port on {node}, or give the endpoint another.",
     "clients_port": "Free that port on {node}, or choose another as `ports.clients`.",
-    "mtu_too_large": "Lower or remove the slice's `mtu`, or raise the uplink's.",
+    "mtu_too_large": "Lower or remove the slice's `mtu`, or raise what is too narrow for it.",
     "clock": "Set the clock on {node} or the server. If both are right, run `pqslice join --replace` on {node}.",
     "repaired": "Find what else changes pqslice's flows or SAs on {node}. This warning clears by itself.",
     "engine_outdated": "Restart pqslice-engine on {node}; its tunnels pause until they have new keys.",

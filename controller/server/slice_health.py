@@ -191,6 +191,10 @@ class Judge:
         security = self._view.topology.slices[name].security
         status, warnings = gateway_health.judge(name, key, gateway, security, part.gateways.get(key), port)
         self._warnings += warnings
+        entry = self._view.topology.slices[name]
+        if (entry.mtu or 0) > gateway.mtu and any(self._nodes[each].backend == "engine" for each in entry.members):
+            stalls = f"{name}: the engine cuts TCP to the slice's MTU, and the gateway {key} takes only {gateway.mtu}"
+            self._warnings.append(alert("mtu_too_large", stalls, of=name))
         return status
 
     def _localnet(self, name: str, on: str) -> Verdict:

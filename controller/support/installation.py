@@ -12,6 +12,7 @@ from pqslice.common.errors import PqsliceError
 from pqslice.common.files import sole_owner
 from pqslice.common.tasks import run_tool
 from pqslice.controller import requirements
+from pqslice.controller.edge import client
 from pqslice.controller.gateways import in_kernel, reports
 from pqslice.controller.node import backends
 from pqslice.controller.node.disk import Disk, Memory
@@ -95,6 +96,10 @@ async def uninstall(settings: Settings, purge: bool) -> AsyncIterator[str]:
                 locks.enter_context(sole_owner(lock, what))
         async for each in _take_down_data_path(settings):
             yield each
+        if settings.client_dir.exists():
+            with client.sole_client():
+                if await client.disconnect():
+                    yield "the client's interface and routes"
         kept = [settings.node_dir, settings.server_dir, settings.client_dir, settings.ppk_dir]
         for directory in [*kept, settings.run_dir / "unsaved"] if purge else ():
             if directory.exists():

@@ -76,9 +76,20 @@ on one "systemctl start pqslice-server; sed -i 's/192.0.2.2}/192.0.2.2, backend:
 eventually on one 'pqslice apply fabric.yaml --wait'
 eventually on one 'pqslice node show two --json | grep -q \"engine\" && ping -c 1 -W 1 10.1.0.2 >/dev/null'
 
+uninstall() {
+    on "$1" 'pqslice uninstall --purge --yes; systemctl is-active -q ovs-vswitchd'
+    [[ -z $(on "$1" 'ovs-vsctl list-br; ip xfrm state; ip xfrm policy; ip -brief link | grep pqs; ls /var/lib/pqslice
+        find /etc/systemd -name "pqslice*"') ]]
+}
+
+step "the second machine as a client"
+uninstall two
+on one 'pqslice node remove two --force --yes
+    pqslice slice update red --adopt --set clients.gateway=one --set clients.pool=10.1.0.128/25 --wait'
+on one 'pqslice client token red/two' | on two 'pqslice connect --token-file - --enrol-only; pqslice install client'
+eventually on one 'ping -c 1 -W 1 10.1.0.128 >/dev/null'
+
 step uninstall
-for each in two one; do
-    on $each 'pqslice uninstall --purge --yes; systemctl is-active -q ovs-vswitchd'
-    [[ -z $(on $each 'ovs-vsctl list-br; ip xfrm state; ip xfrm policy; ls /var/lib/pqslice; find /etc/systemd -name "pqslice*"') ]]
-done
+uninstall two
+uninstall one
 step "all is well"
