@@ -188,10 +188,9 @@ class Judge:
     def _gateway(self, name: str, key: str, gateway: Gateway) -> GatewayStatus:
         part = self._part(name, gateway.node) or _SILENCE
         port = self._port(gateway.node, part.endpoints.get(port_of(self._view.state.slices[name].id, key)))
-        security = self._view.topology.slices[name].security
-        status, warnings = gateway_health.judge(name, key, gateway, security, part.gateways.get(key), port)
-        self._warnings += warnings
         entry = self._view.topology.slices[name]
+        status, warnings = gateway_health.judge(name, key, gateway, entry.security, part.gateways.get(key), port)
+        self._warnings += warnings
         if (entry.mtu or 0) > gateway.mtu and any(self._nodes[each].backend == "engine" for each in entry.members):
             stalls = f"{name}: the engine cuts TCP to the slice's MTU, and the gateway {key} takes only {gateway.mtu}"
             self._warnings.append(alert("mtu_too_large", stalls, of=name))
