@@ -10,6 +10,7 @@ mod esp;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod harness;
+mod intake;
 mod replay;
 mod roaming;
 mod seal;

@@ -30,12 +30,39 @@ pub fn prefer_batches() {
     unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &zeroed()) };
 }
 
+/// Compiles `work` for AVX2 too, and runs that where the processor has it. Arm's vectors are always there.
+#[inline(never)]
+pub fn with_wide_vectors<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        unsafe fn widely<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: the processor has AVX2.
+        return unsafe { widely(work) };
+    }
+    work()
+}
+
 pub fn interface_index(name: &str) -> io::Result<u32> {
     let name = CString::new(name)?;
     // SAFETY: `name` is a C string that outlives the call.
     match unsafe { libc::if_nametoindex(name.as_ptr()) } {
         0 => Err(io::Error::last_os_error()),
         index => Ok(index),
+    }
+}
+
+/// As `ip link set txqueuelen` does.
+pub fn set_queue_length(socket: &Socket, interface: u32, frames: c_int) -> io::Result<()> {
+    // SAFETY: all zeros is a valid ifreq, which has room for any interface's name and outlives both calls.
+    unsafe {
+        let mut request: libc::ifreq = zeroed();
+        request.ifr_ifru.ifru_ifindex = interface as c_int;
+        check(libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFNAME as _, &mut request))?;
+        request.ifr_ifru.ifru_metric = frames; // the same int as ifr_qlen
+        check(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFTXQLEN as _, &request)).map(drop)
     }
 }
 
@@ -186,14 +213,15 @@ impl Inbox {
         Self((0..BATCH).map(|_| (vec![0; largest].into(), Control::EMPTY, Sender::unknown())).collect())
     }
 
-    /// The messages that are waiting. One that did not fit comes out empty.
-    pub fn receive(&mut self, socket: &Socket) -> impl Iterator<Item = (&mut [u8], &Control, &Sender)> {
+    /// Up to `most` of the messages that are waiting. One that did not fit comes out empty.
+    pub fn receive(&mut self, socket: &Socket, most: usize) -> impl Iterator<Item = (&mut [u8], &Control, &Sender)> {
         let mut parts = [NO_PART; BATCH];
-        for (part, (buffer, ..)) in parts.iter_mut().zip(&mut self.0) {
+        let most = most.min(BATCH);
+        for (part, (buffer, ..)) in parts.iter_mut().zip(&mut self.0).take(most) {
             *part = iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
         }
         let mut messages = messages(&mut parts);
-        for (message, (_, control, sender)) in messages.iter_mut().zip(&mut self.0) {
+        for (message, (_, control, sender)) in messages.iter_mut().zip(&mut self.0).take(most) {
             message.msg_hdr.msg_namelen = size_of::<libc::sockaddr_in6>() as _;
             message.msg_hdr.msg_name = from_mut(&mut sender.0).cast();
             message.msg_hdr.msg_controllen = control.bytes.len() as _;
@@ -201,7 +229,7 @@ impl Inbox {
         }
         let (fd, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT as _);
         // SAFETY: every pointer leads into `self` or `parts`, with its true length, and both outlive the call.
-        let count = check(unsafe { libc::recvmmsg(fd, messages.as_mut_ptr(), BATCH as _, flags, null_mut()) });
+        let count = check(unsafe { libc::recvmmsg(fd, messages.as_mut_ptr(), most as _, flags, null_mut()) });
         self.0.iter_mut().zip(messages).take(count.unwrap_or(0)).map(|((buffer, control, sender), message)| {
             control.length = message.msg_hdr.msg_controllen as _;
             let whole = message.msg_hdr.msg_flags & libc::MSG_TRUNC == 0;

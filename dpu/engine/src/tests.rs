@@ -1,6 +1,7 @@
 //! Properties of the packet path, without sockets. tests/engine checks the bytes against other programs.
 
 use std::collections::HashSet;
+use std::os::unix::net::UnixDatagram;
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -10,8 +11,10 @@ use crate::checksum::Sum;
 use crate::counters::Cause;
 use crate::frame::{put, Ip, Offloads, Tcp, MACS, VLAN_TAG};
 use crate::harness::{coalesce, dropped, from_peer, from_tenant, looped, open_all, seal, MTU, PORT, TAG};
+use crate::intake::take_turn;
 use crate::replay::{Window, WINDOW};
 use crate::roaming::Ends;
+use crate::sys::Inbox;
 use crate::unseal::{unseal, Outer};
 
 /// A frame as a TCP stack hands it to a device that segments.
@@ -50,7 +53,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(500) })]
 
     #[test]
-    fn the_checksum_agrees_with_the_obvious_one(bytes in vec(any::<u8>(), 0..300)) {
+    fn the_checksum_agrees_with_the_obvious_one(bytes in vec(any::<u8>(), 0..700)) {
         let words = bytes.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(*pair.get(1).unwrap_or(&0)));
         let obvious = words.fold(0, |sum, word| ((sum + word) & 0xffff) + ((sum + word) >> 16));
         prop_assert_eq!(Sum::default().add(&bytes).partial(), (obvious as u16).to_be_bytes());
@@ -187,4 +190,23 @@ fn a_frame_over_the_mtu_is_dropped_and_one_tag_comes_free() {
     put(&mut frame, MACS, &[0x81, 0]);
     assert_eq!(20 + 8 + seal(&table, Offloads::default(), &frame)[0].len(), 1500);
     assert_eq!(table.tunnels[&TAG].drops.by_cause(), [(Cause::Oversize, 1)].into());
+}
+
+#[test]
+fn a_turn_ends_while_a_flood_goes_on_and_keeps_the_order() {
+    for size in [1, 1400, 20_000] {
+        let (far, near) = UnixDatagram::pair().unwrap();
+        let send = |number: usize| far.send(&vec![number as u8; size]).unwrap();
+        let waiting = 4;
+        (0..waiting).for_each(|number| assert_eq!(send(number), size));
+        let (near, mut inbox, mut heard) = (std::os::fd::OwnedFd::from(near).into(), Inbox::new(size), 0);
+        for _ in 0..3 {
+            take_turn(&mut inbox, &near, |message, _, _| {
+                assert_eq!((message.len(), message[0]), (size, heard as u8));
+                send(heard + waiting);
+                heard += 1;
+            });
+        }
+        assert!((3 * waiting..1000).contains(&heard));
+    }
 }

@@ -12,6 +12,8 @@ use crate::table::Table;
 use crate::worker::Share;
 
 const TAG_BITS: u16 = 0xfff;
+/// Frames that may wait for OVS. The default of 1,000 small ones lasts only as long as one time slice of the scheduler.
+const QUEUE: i32 = 4096;
 const LOAD_TAG: u32 = (libc::SKF_AD_OFF + libc::SKF_AD_VLAN_TAG) as u32;
 
 pub fn open(interface: u32, share: Share) -> io::Result<Socket> {
@@ -24,6 +26,8 @@ pub fn open(interface: u32, share: Share) -> io::Result<Socket> {
     share.filter(&socket, &load_tag)?;
     share.widen(&socket)?;
     sys::bind_to_interface(&socket, interface)?;
+    // If we may not, bursts are only lost sooner.
+    let _ = sys::set_queue_length(&socket, interface, QUEUE);
     Ok(socket)
 }
 

@@ -10,6 +10,7 @@ use libc::{BPF_A, BPF_ALU, BPF_JEQ, BPF_JMP, BPF_K, BPF_MOD, BPF_RET, SOL_SOCKET
 use socket2::Socket;
 
 use crate::coalesce::{Coalescer, LONGEST_FRAME};
+use crate::intake::take_turn;
 use crate::seal::{Burst, Sealer};
 use crate::sys::{self, Inbox};
 use crate::table::Table;
@@ -115,20 +116,18 @@ fn work(table: &RwLock<Table>, vxlan_port: u16, trunk: &Socket, wires: &[Wire], 
     while let [false, from_trunk, from_wires @ ..] = sys::readable(sockets) {
         let table = table.read().unwrap_or_else(PoisonError::into_inner);
         if from_trunk {
-            for (message, control, _) in inbox.receive(trunk) {
-                sealer.add(&table, trunk::tag(control), message);
-            }
+            take_turn(&mut inbox, trunk, |message, control, _| sealer.add(&table, trunk::tag(control), message));
             sealer.flush(&table);
         }
         for (wire, _) in wires.iter().zip(from_wires).filter(|(_, ready)| *ready) {
-            for (message, control, sender) in inbox.receive(&wire.socket) {
+            take_turn(&mut inbox, &wire.socket, |message, control, sender| {
                 let (packets, outer) = wire.packets(message, control, sender);
                 for (tag, frame) in packets.filter_map(|packet| unseal(&table, vxlan_port, packet, &outer)) {
                     while !batch.add(tag, frame) {
                         trunk::send(trunk, &table, &mut batch);
                     }
                 }
-            }
+            });
             trunk::send(trunk, &table, &mut batch);
         }
     }
