@@ -53,7 +53,7 @@ def set_accesses(system: System, before: Collection[Access], wanted: Collection[
         system.run(HOSTS, "ovs-vsctl", "--timeout=60", *(word for each in commands for word in ("--", *each.split())))
 
 
-def widen_buffers(pid: int) -> None:
+def widen_buffers(pid: int, family: socket.AddressFamily = socket.AF_PACKET) -> None:
     """OVS leaves its packet sockets at the system's default, which halves throughput.
 
     A real host raises the default. That is not ours to touch, so we reach into our own ovs-vswitchd instead.
@@ -66,5 +66,5 @@ def widen_buffers(pid: int) -> None:
             if not entry.is_socket() or (copy := syscall(_PIDFD_GETFD, process, int(entry.name), 0)) < 0:
                 continue
             with socket.socket(fileno=copy) as borrowed:
-                for option in (_SO_SNDBUFFORCE, _SO_RCVBUFFORCE) if borrowed.family == socket.AF_PACKET else ():
+                for option in (_SO_SNDBUFFORCE, _SO_RCVBUFFORCE) if borrowed.family == family else ():
                     borrowed.setsockopt(socket.SOL_SOCKET, option, SOCKET_BUFFER)

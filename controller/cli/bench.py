@@ -1,18 +1,30 @@
 """`pqslice bench`."""
 
+import contextlib
+import dataclasses
+import os
+import shlex
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from pqslice.common.errors import BadInput
 from pqslice.controller.cli.lab import Backend, BackendOption
-from pqslice.controller.cli.output import examples, progress, say, show, table
+from pqslice.controller.cli.output import Yes, confirm, examples, note, progress, say, server, show, table
 from pqslice.controller.topology.units import parse_rate
 
-app = typer.Typer(name="bench", help="Measure this machine, in a lab of the benchmark's own.")
+app = typer.Typer(name="bench", help="Measure this machine in a lab of the benchmark's own, or real tenants.")
 
 Quick = Annotated[bool, typer.Option("--quick", help="One short round.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with plots.")]
+SecretFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", envvar="PQSLICE_BENCH_SECRET_FILE", readable=False, help="The agents' secret."),
+]
+Numa = Annotated[str | None, typer.Option(metavar="NODE", help="Keep to this NUMA node, or to this interface's.")]
+Cpus = Annotated[str | None, typer.Option(metavar="LIST", help="Keep to these cores, as in 0-3,8.")]
 
 
 def _effort(quick: bool) -> tuple[int, int]:
@@ -20,29 +32,166 @@ def _effort(quick: bool) -> tuple[int, int]:
     return (2, 1) if quick else (4, 5)
 
 
+def _capacity(text: str) -> int:
+    try:
+        return parse_rate(text)
+    except ValueError as error:
+        raise BadInput(f"--capacity: {error}") from None
+
+
+def _lab_capacity(text: str) -> int:
+    if not 10**7 <= (rate := _capacity(text)) <= 2 * 10**9:
+        raise BadInput("--capacity is from 10M to 2G")
+    return rate
+
+
+def _check_writable(html: Path | None) -> None:
+    if html and (html.is_dir() or not html.parent.is_dir() or not os.access(html.parent, os.W_OK)):
+        raise BadInput("cannot be written; give --html a file in a directory that exists and is yours", str(html))
+
+
+def _several(*names: str, metavar: str, help: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+
+
 @app.command(
-    epilog=examples("sudo pqslice bench throughput", "sudo pqslice bench throughput --quick --mtu 9000 --json")
+    epilog=examples(
+        "sudo pqslice bench throughput --quick",
+        "sudo pqslice bench throughput --sweep slices,sizes --html report.html --json > report.json",
+        "pqslice bench throughput --secret-file bench.secret --from 10.1.0.1 --to 10.1.0.2 --streams 8 --numa 0",
+        "pqslice bench throughput report.json --html report.html",
+    )
 )
 def throughput(
-    quick: Quick = False,
-    mtu: Annotated[int, typer.Option(min=1280, max=9216, help="Of the underlay.")] = 1500,
+    saved: Annotated[Path | None, typer.Argument(metavar="[REPORT]", help="Show this, and measure nothing.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="One short run for each target, in under a minute.")] = False,
+    sweep: Annotated[
+        list[str] | None,
+        _several(metavar="NAME,...", help="streams, slices, sizes, udp, latency, layouts, link, rekey or offload."),
+    ] = None,
+    slices: Annotated[list[str] | None, _several(metavar="N,...", help="At once. Default: 1,2,4,8,16.")] = None,
+    sizes: Annotated[list[str] | None, _several(metavar="N,...", help="Of UDP's IP packets, 64 to 9000.")] = None,
+    streams: Annotated[int | None, typer.Option(min=1, max=128, help="In each slice. Default: 1.")] = None,
+    runs: Annotated[int | None, typer.Option(min=1, max=100, help="Of each case on each path. Default: 3.")] = None,
+    duration: Annotated[str | None, typer.Option(metavar="SECONDS", help="Of each run. Default: 2.")] = None,
+    congestion: Annotated[str | None, typer.Option(metavar="NAME", help="TCP's. Default: the sender's own.")] = None,
+    mtu: Annotated[
+        int | None, typer.Option(min=1280, max=9216, help="Of the underlay. Default: 1500, or what the slice implies.")
+    ] = None,
+    capacity: Annotated[
+        str | None, typer.Option(metavar="RATE", help="For the sweep `link`. In the lab: 1G, and at most 2G.")
+    ] = None,
     backend: BackendOption = Backend.AUTO,
+    senders: Annotated[
+        list[str] | None,
+        _several("--from", metavar="[PATH=]AGENT", help="Sends. HOST[:PORT], or SLICE/ENDPOINT in a lab that is up."),
+    ] = None,
+    receivers: Annotated[
+        list[str] | None,
+        _several("--to", metavar="[PATH=][ADDRESS@]AGENT", help="Receives. Give a pair for each slice."),
+    ] = None,
+    watch: Annotated[
+        list[str] | None, _several(metavar="AGENT", help="On a node: counts its processor time and its uplink.")
+    ] = None,
+    node: Annotated[
+        list[str] | None, _several(metavar="NAME", help="Whose `offload` the sweep of that name may change.")
+    ] = None,
+    secret_file: SecretFile = None,
+    numa: Numa = None,
+    cpus: Cpus = None,
+    html: Html = None,
+    yes: Yes = False,
 ) -> None:
-    """TCP through a slice, interleaved with the same Open vSwitch in clear."""
-    from pqslice.lab.bench.throughput import measure
+    """Slices beside the same switch in clear, wireguard-go and strongSwan: in a lab, or between agents."""
+    from pqslice.lab.bench.throughput import options, page, running, tables
+    from pqslice.lab.bench.throughput.results import Report
 
-    with progress("starting") as update:
-        result = measure(mtu, backend.value, *_effort(quick), update)
+    _check_writable(html)
+    asked = options.Options(
+        is_quick=quick,
+        sweeps=sweep or (),
+        slices=slices or (),
+        sizes=sizes or (),
+        streams=streams,
+        runs=runs,
+        duration=duration,
+        mtu=mtu,
+        capacity=None if capacity is None else _capacity(capacity) if receivers else _lab_capacity(capacity),
+        backend=backend.value,
+        senders=senders or (),
+        receivers=receivers or (),
+        watched=watch or (),
+        nodes=node or (),
+        secret_file=secret_file,
+        numa=numa,
+        cpus=cpus,
+        congestion=congestion,
+    )
+    if saved:
+        if dataclasses.replace(asked, secret_file=None) != options.Options():
+            raise BadInput("only --html and --json go with a saved report; leave the rest out, or name no report")
+        report = Report.read(saved)
+    else:
+        if "offload" in asked.wishes().sweeps and node:
+            confirm(f"Changing `offload` interrupts every slice on {', '.join(node)}. Go ahead?", yes)
+        with progress("starting") as update:
+            report = running.run(asked, shlex.join(["pqslice", *sys.argv[1:]]), server, update)
 
     def for_people() -> None:
-        say(f"TCP on the {result['backend']} backend, MTU {mtu}, {result['machine']['cores']} cores; medians.\n")
-        keys = ["wire", "streams", "clear_gbit", "slice_gbit", "ratio"]
-        table(
-            ["wire", "streams", "clear Gbit/s", "slice Gbit/s", "ratio"],
-            ([row[key] for key in keys] for row in result["results"]),
-        )
+        say("\n".join(tables.introduction(report)))
+        for section, rows in tables.sections(report):
+            say(f"\n{section.title}")
+            table(*tables.of_section(section, rows))
+        if (judged := tables.of_targets(report))[1]:
+            say()
+            table(*judged)
+        say("".join(f"\nMissing: {each}" for each in report.missing))
 
-    show(result, for_people)
+    show(report.document(), for_people)
+    if html:
+        html.write_text(page.page(report), encoding="utf-8")
+    if not report.rows:
+        raise typer.Exit(1)
+
+
+@app.command(
+    epilog=examples(
+        "pqslice bench agent --secret-file bench.secret --listen 10.1.0.2",
+        "pqslice bench agent --secret-file bench.secret --listen 0.0.0.0:7476 --numa eth0",
+    )
+)
+def agent(
+    listen: Annotated[str, typer.Option(metavar="HOST[:PORT]", help="The default port is 7476.")] = "0.0.0.0",
+    secret_file: SecretFile = None,
+    numa: Numa = None,
+    cpus: Cpus = None,
+    uplink: Annotated[str | None, typer.Option(metavar="INTERFACE", help="On a node, for --watch.")] = None,
+) -> None:
+    """Send and count test traffic in a tenant, for a `bench throughput` that has the same secret. No root."""
+    import asyncio
+    import logging
+
+    from pqslice.controller.settings import host_and_port, join_address
+    from pqslice.lab.bench.load import agent, meter, pinning, trust
+
+    host, port = host_and_port(listen, agent.PORT)
+    if not secret_file:
+        raise BadInput("the agent needs a secret; give --secret-file FILE, which it makes if there is none")
+    pinning.pin_process(numa, cpus)
+    if uplink:
+        meter.sent_on(uplink)
+    if not os.path.lexists(secret_file):
+        trust.make_secret(secret_file)
+        note(f"Made {secret_file}. Copy it to the other agents, and to where `pqslice bench throughput` runs.")
+    secret, address = trust.read_secret(secret_file), join_address(host, port)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+
+    def announce() -> None:
+        show({"listening": address, "cpus": sorted(os.sched_getaffinity(0))}, f"Listening on {address}.")
+        sys.stdout.flush()
+
+    with contextlib.suppress(KeyboardInterrupt):
+        asyncio.run(agent.serve(host, port, secret, uplink, announce))
 
 
 @app.command(epilog=examples("sudo pqslice bench bandwidth", "sudo pqslice bench bandwidth --quick --capacity 100M"))
@@ -54,12 +203,7 @@ def bandwidth(
     """A guarantee of 30% of a link under UDP floods, the same without one, and a `max` of 20%."""
     from pqslice.lab.bench.bandwidth import measure
 
-    try:
-        rate = parse_rate(capacity)
-    except ValueError as error:
-        raise BadInput(f"--capacity: {error}") from None
-    if not 10**7 <= rate <= 2 * 10**9:
-        raise BadInput("--capacity is from 10M to 2G")
+    rate = _lab_capacity(capacity)
     with progress("starting") as update:
         result = measure(rate, backend.value, *_effort(quick), update)
     show(
@@ -117,7 +261,7 @@ def pqc(
     ] = None,
     quick: Quick = False,
     label: Annotated[str | None, typer.Option(help="This machine's name in the report. Default: the host's.")] = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with plots.")] = None,
+    html: Html = None,
 ) -> None:
     """Every algorithm's speed and sizes beside the classical ones, and a channel for each identity. No root."""
     import socket
@@ -128,8 +272,7 @@ def pqc(
         raise BadInput("--quick and --label are for measuring; leave them out, or name no report")
     if len(saved or ()) > len(report.MARKS):
         raise BadInput(f"at most {len(report.MARKS)} reports fit side by side; name fewer")
-    if html and (html.is_dir() or not html.parent.is_dir()):
-        raise BadInput("cannot be written; give --html a file in a directory that exists", str(html))
+    _check_writable(html)
     reports = [pqc_results.Results.read(file) for file in saved or ()]
     if not reports:
         from pqslice.lab.bench.pqc import measure

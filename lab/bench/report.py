@@ -33,25 +33,28 @@ def page(reports: Sequence[Results]) -> str:
         for report, (shape, colour) in zip(reports, MARKS, strict=False)
     )
     parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>pqslice: what the algorithms cost</title><style>{STYLE}</style>",
-        "<h1>What the algorithms cost</h1>",
+        *opening("What the algorithms cost"),
         *("<ul>", *legend, "</ul>"),
         f"<p>{'<br>'.join(map(escape, NOTES))}<br>Every axis is logarithmic.</p>",
     ]
     for section in sections(reports):
         parts += [f"<h2>{section.title}</h2>", '<div class="wide">', *_plot(section, reports), "</div>"]
-        parts += ['<div class="wide">', *_table(section, reports), "</div>"]
+        parts += html_table(*cells(section, reports))
     return "\n".join([*parts, "</html>", ""])
 
 
-def _table(section: Section, reports: Sequence[Results]) -> Iterator[str]:
-    headings, lines = cells(section, reports)
-    yield "<table>"
+def opening(title: str) -> Iterator[str]:
+    yield '<!doctype html><html lang="en"><meta charset="utf-8">'
+    yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
+    yield f"<title>pqslice: {title.lower()}</title><style>{STYLE}</style>"
+    yield f"<h1>{title}</h1>"
+
+
+def html_table(headings: Sequence[str], lines: Sequence[Sequence[str]]) -> Iterator[str]:
+    yield '<div class="wide"><table>'
     for tag, line in [("th", headings), *(("td", line) for line in lines)]:
         yield "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in line) + "</tr>"
-    yield "</table>"
+    yield "</table></div>"
 
 
 def _plot(section: Section, reports: Sequence[Results]) -> Iterator[str]:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import platform
+import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -12,14 +13,17 @@ from typing import Any
 
 from pqslice.common.errors import PqsliceError
 from pqslice.controller import requirements
+from pqslice.controller.client import lab_name
 from pqslice.controller.topology.model import Json, Topology
 from pqslice.lab import preparation
 from pqslice.lab.lab import Lab
 from pqslice.lab.system import System
 
 NODES = ("a", "b")
+ADDRESSES = {"a": "192.0.2.1", "b": "192.0.2.2"}
 SENDER_IP, RECEIVER_IP = "10.0.0.1", "10.0.0.2"
 START_TIMEOUT = 120
+TUN_QUEUE = 5000  # packets; a VPN's default of 500 overflows on a few TSO frames
 
 Progress = Callable[[str], None]
 
@@ -39,25 +43,29 @@ def processor_seconds(pid: int | None) -> float:
     return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
-@contextlib.contextmanager
-def two_nodes(link: Json, slices: dict[str, Json], backend: str, progress: Progress) -> Iterator[Lab]:
+def topology(link: Json, slices: dict[str, Json]) -> Topology:
+    nodes = {node: {"address": address} for node, address in ADDRESSES.items()}
+    links = [{"between": list(NODES), **link}]
+    return Topology.model_validate({"name": "bench", "nodes": nodes, "links": links, "slices": slices})
+
+
+def two_nodes(
+    link: Json, slices: dict[str, Json], backend: str, progress: Progress
+) -> contextlib.AbstractContextManager[Lab]:
     """Each slice gets the endpoints `a` and `b`, on the nodes of those names."""
 
     def endpoints(number: int) -> Json:
         ends = zip(NODES, (SENDER_IP, RECEIVER_IP), strict=True)
         return {node: {"node": node, "port": f"pf0vf{number}", "ip": f"{ip}/24"} for node, ip in ends}
 
-    topology = Topology.model_validate(
-        {
-            "name": "bench",
-            "nodes": {"a": {"address": "192.0.2.1"}, "b": {"address": "192.0.2.2"}},
-            "links": [{"between": list(NODES), **link}],
-            "slices": {name: keys | {"endpoints": endpoints(n)} for n, (name, keys) in enumerate(slices.items())},
-        }
-    )
+    whole = {name: keys | {"endpoints": endpoints(n)} for n, (name, keys) in enumerate(slices.items())}
+    return running(topology(link, whole), backend, progress)
+
+
+@contextlib.contextmanager
+def running(topology: Topology, backend: str, progress: Progress) -> Iterator[Lab]:
     preparation.check_machine(topology, backend)
-    requirements.need_tools("iperf3")
-    lab = Lab(f"bench-{os.getpid()}")
+    lab = Lab(f"{lab_name()[:12]}-bench-{os.getpid()}")
     lab.up(topology, backend, START_TIMEOUT, progress)
     try:
         yield lab
@@ -65,10 +73,29 @@ def two_nodes(link: Json, slices: dict[str, Json], backend: str, progress: Progr
         lab.down()
 
 
+def start_with_own_run(system: System, place: str, process: str, command: list[str], settings: str = "") -> None:
+    """For a daemon whose files have a fixed place. It finds `settings` in /run/settings.
+
+    `ip netns exec` keeps the mount private.
+    """
+    script = 'mount -t tmpfs tmpfs /run && printf %s "$0" >/run/settings && exec "$@"'
+    system.start(place, process, system.inside(place, "sh", "-c", script, settings, *command))
+
+
+def connect_in_own_run(system: System, place: str, process: str, name: str) -> socket.socket:
+    """Waits for the daemon's socket."""
+    connection = socket.socket(socket.AF_UNIX)
+    while connection.connect_ex(f"/proc/{system.pid(place, process)}/root/run/{name}"):
+        system.require_running(place, process)
+        time.sleep(0.01)
+    return connection
+
+
 class Transfer:
     """iperf3 from NAME+a to NAME+b, started at once."""
 
     def __init__(self, system: System, name: str, seconds: float, *options: str) -> None:
+        requirements.need_tools("iperf3")
         receiver = f"{name}+b"
         system.stop(receiver, "iperf3", kill=True)
         system.start(receiver, "iperf3", system.inside(receiver, "iperf3", "--server", "--one-off"))

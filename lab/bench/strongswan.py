@@ -1,10 +1,11 @@
-"""strongSwan with `kernel-libipsec` between two namespaces, as the baseline for keying."""
+"""strongSwan with `kernel-libipsec` between two namespaces, as a baseline for keying and for throughput."""
 
 import contextlib
 import secrets
 import socket
 import time
 from collections.abc import Callable, Iterator
+from ipaddress import ip_interface
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ import vici
 
 from pqslice.common.errors import PqsliceError
 from pqslice.controller.topology.model import Json
-from pqslice.lab import builder
-from pqslice.lab.bench.rig import memory_mb
-from pqslice.lab.system import System
+from pqslice.lab import builder, switches
+from pqslice.lab.bench import rig
+from pqslice.lab.system import System, run
 
 CHARON = Path("/usr/lib/ipsec/charon")
 LIBIPSEC = Path("/usr/lib/ipsec/plugins/libstrongswan-kernel-libipsec.so")
@@ -23,6 +24,8 @@ ADDRESSES = {"swan-a": "192.0.2.1", "swan-b": "192.0.2.2"}
 # Children differ by port, so that it needs only one address and one route.
 INNER = {"swan-a": "10.0.0.1", "swan-b": "10.0.0.2"}
 PATIENCE = 120
+LARGEST_MTU = 1400  # kernel-libipsec reads no more from its TUN device
+OVERHEAD = 65  # IPv4, UDP, and ESP with the most padding
 _SETTINGS = """charon {
     load = random nonce openssl hmac kdf kernel-libipsec kernel-netlink socket-default vici
     syslog {
@@ -43,18 +46,44 @@ def missing() -> str | None:
     return None if CHARON.exists() and LIBIPSEC.exists() else f"strongSwan is not installed (apt install {PACKAGES})"
 
 
+def version() -> str:
+    return run(str(CHARON), "--version").strip().rpartition(" ")[2]
+
+
+def inner_mtu(underlay: int) -> int:
+    return min(LARGEST_MTU, underlay - OVERHEAD)
+
+
+def connect(system: System, addresses: dict[str, str], gateways: dict[str, str], mtu: int) -> None:
+    """By node: its address on the underlay, and its address with prefix among its tenants."""
+    key, subnets = _shared_key(), {node: [str(ip_interface(each).network)] for node, each in gateways.items()}
+    for node, peer in zip(reversed(addresses), addresses, strict=True):
+        with _connect(system, node) as connection:
+            control = vici.Session(connection)
+            control.load_shared(key)
+            child = {"local_ts": subnets[node], "remote_ts": subnets[peer], "esp_proposals": ["aes256gcm16"]}
+            control.load_conn(_ike(addresses[node], addresses[peer], {"tenants": child}))
+            system.ip(node, [f"link set ipsec0 mtu {mtu} txqueuelen {rig.TUN_QUEUE}"])
+            switches.widen_buffers(system.pid(node, "charon") or 0, socket.AF_INET)
+            if node == next(iter(addresses)):  # the other is ready by now
+                try:
+                    list(control.initiate({"child": "tenants", "timeout": 1000 * PATIENCE}))
+                except vici.exception.CommandException as error:
+                    raise PqsliceError(f"strongSwan's tunnel did not come up: {error}") from None
+
+
 def measure(system: System, count: int) -> Json:
     """Child SAs under one childless IKE SA, so that each has an X25519 exchange of its own."""
     with _daemons(system) as sockets:
         near, far = ADDRESSES
-        key = {"type": "IKE", "data": secrets.token_hex(32)}
+        key = _shared_key()
         control = {place: vici.Session(each[0]) for place, each in sockets.items()}
         for session in control.values():
             session.load_shared(key)
         control[far].load_conn(_connection(far, near, count, "none"))
         events, connection = vici.Session(sockets[near][1]), _connection(near, far, count, "start")
         up = _time(events, "child-updown", count, lambda: control[near].load_conn(connection))
-        memory = max(memory_mb(system.pid(place, "charon")) for place in ADDRESSES)
+        memory = max(rig.memory_mb(system.pid(place, "charon")) for place in ADDRESSES)
         (ike_sa,) = (each["bench"] for each in control[near].list_sas())
         children = list(ike_sa["child-sas"].values())
         if [child.get("dh-group") for child in children] != [b"CURVE_25519"] * count:
@@ -89,7 +118,15 @@ def _connection(own: str, other: str, count: int, start_action: str) -> Json:
         }
         for number in range(count)
     }
-    ends = {"local_addrs": [ADDRESSES[own]], "remote_addrs": [ADDRESSES[other]]}
+    return _ike(ADDRESSES[own], ADDRESSES[other], children)
+
+
+def _shared_key() -> Json:
+    return {"type": "IKE", "data": secrets.token_hex(32)}
+
+
+def _ike(own: str, other: str, children: Json) -> Json:
+    ends = {"local_addrs": [own], "remote_addrs": [other]}
     ike = {"version": 2, "childless": "force", "mobike": "no", "proposals": ["aes256gcm16-prfsha384-x25519"]}
     return {"bench": ends | ike | {"local": {"auth": "psk"}, "remote": {"auth": "psk"}, "children": children}}
 
@@ -111,12 +148,5 @@ def _daemons(system: System) -> Iterator[dict[str, list[socket.socket]]]:
 
 
 def _connect(system: System, place: str) -> socket.socket:
-    if not system.pid(place, "charon"):
-        # Its pid file has a fixed place, so it gets a /run of its own; `ip netns exec` keeps mounts private.
-        script = 'mount -t tmpfs tmpfs /run && printf %s "$1" >/run/settings && STRONGSWAN_CONF=/run/settings exec "$0"'
-        system.start(place, "charon", system.inside(place, "sh", "-c", script, str(CHARON), _SETTINGS))
-    process, connection = Path(f"/proc/{system.pid(place, 'charon')}"), socket.socket(socket.AF_UNIX)
-    while connection.connect_ex(str(process / "root/run/bench.vici")):
-        system.require_running(place, "charon")
-        time.sleep(0.01)
-    return connection
+    rig.start_with_own_run(system, place, "charon", ["env", "STRONGSWAN_CONF=/run/settings", str(CHARON)], _SETTINGS)
+    return rig.connect_in_own_run(system, place, "charon", "bench.vici")

@@ -1,8 +1,9 @@
 """Each benchmark, briefly. Only what holds on any machine is asserted."""
 
 import pytest
+from support import pqslice
 
-from pqslice.lab.bench import bandwidth, keys, scale, throughput
+from pqslice.lab.bench import bandwidth, keys, scale
 
 pytestmark = [pytest.mark.system, pytest.mark.quiet]
 
@@ -15,9 +16,18 @@ def test_bandwidth_holds_on_a_slow_link():
     assert ratios["guaranteed"] > 0.8 and ratios["guaranteed"] > ratios["unprotected"] and 0.6 < ratios["max"] < 1.3
 
 
-def test_the_throughput_benchmark_measures_both_paths():
-    results = throughput.measure(1500, "engine", 1, 1, lambda _: None)["results"]
-    assert len(results) == 4 and all(each["clear_gbit"] > 0 and each["slice_gbit"] > 0 for each in results)
+def test_the_throughput_benchmark_measures_every_path_and_sees_the_wire():
+    effort = "--sweep streams,latency,rekey --slices 1 --streams 1 --runs 1 --duration 0.1 --backend engine --json"
+    report = pqslice("bench", "throughput", *effort.split()).json
+    assert [(each["wire"], each["clear_gbit"] > 0 < each["slice_gbit"]) for each in report["results"]] == [
+        ("whole", True),
+        ("segmented", True),
+    ]
+    whole, segmented, idle, loaded, rekey = (each["paths"] for each in report["rows"])
+    assert list(segmented) == list(idle) == list(loaded) == ["clear", "slice", "wireguard-go", "strongswan"]
+    assert all(each["wire_bytes"]["most"] > 1514 for each in whole.values())
+    assert all(each["wire_bytes"]["most"] <= 1514 and each["gbit"]["least"] > 0 for each in segmented.values())
+    assert rekey["rekeying"]["rekeyed"]["most"] >= 1
 
 
 def test_the_keying_benchmark_measures_both_and_a_rekey_of_all_loses_nothing():

@@ -1,0 +1,94 @@
+"""The site on this machine: a fresh lab for each stage, with the baselines beside it."""
+
+import contextlib
+from collections.abc import Iterator
+from ipaddress import ip_interface
+
+from pqslice.common.errors import PqsliceError
+from pqslice.controller.client import Client, path_of
+from pqslice.lab import builder
+from pqslice.lab.bench import rig, wireguard
+from pqslice.lab.bench.load.messages import Describe
+from pqslice.lab.bench.load.meter import Meter
+from pqslice.lab.bench.rig import NODES, Progress
+from pqslice.lab.bench.throughput import baselines, stages
+from pqslice.lab.bench.throughput.conditions import SECONDS_TO_SETTLE, Missing
+from pqslice.lab.bench.throughput.plan import CLEAR, SLICE, WIREGUARD, Case, Stage
+from pqslice.lab.bench.throughput.sweeping import Findings, Scene
+from pqslice.lab.bench.throughput.trials import Pair, Path
+from pqslice.lab.system import System, run
+from pqslice.lab.wiring import SERVER, Wiring
+
+
+class InLab:
+    def __init__(self, backend: str, settings: Describe, progress: Progress) -> None:
+        self._backend, self._settings, self._progress = backend, settings, progress
+        self._host = Meter().describe(settings)
+        self.findings = Findings(self._host.model_dump(exclude={"boot", "name"}))
+
+    @contextlib.contextmanager
+    def build(self, stage: Stage, only: set[str] | None) -> Iterator[Scene]:
+        topology = stages.with_guests(stage) if stage.layout == "keys in the guest" else stages.topology(stage)
+        with contextlib.ExitStack() as stack:
+            lab = stack.enter_context(rig.running(topology, self._backend, self._progress))
+            client = stack.enter_context(lab.client())
+            lab.system.stop(SERVER, "follower")  # it would take processor time, and rebuild the link
+            if stage.capacity and not stage.is_declared:
+                _forget_capacity(client, stage)
+            backend = self.findings.backend = client.get(path_of("nodes", NODES[1]))["backend"]
+            self.findings.versions["Open vSwitch"] = run("ovs-vswitchd", "--version").splitlines()[0].split()[-1]
+            built = {SLICE: (lab.system, lab.notes.wiring)}
+            for name in (CLEAR, *baselines.VPNS):
+                if (only is None or name in only) and self._is_there(name):
+                    self._progress(f"building {name}")
+                    baseline = baselines.build(f"{lab.system.name}-{name[0]}", stage, backend, baselines.VPNS.get(name))
+                    try:
+                        built[name] = stack.enter_context(baseline)
+                    except PqsliceError as error:
+                        if name == CLEAR:
+                            raise
+                        self.findings.missing.append(f"{name} could not be set up: {error}")
+
+            @contextlib.contextmanager
+            def prepare(case: Case) -> Iterator[None]:
+                if case.offload:
+                    raise Missing("a veth has no offload modes; measure real devices with --from, --to and --node")
+                _set_wire(built, case.wire == "segmented")
+                yield
+
+            ordered = sorted(built, key=lambda name: name != CLEAR)
+            yield Scene({name: self._path(*built[name], stage) for name in ordered}, lambda: client, prepare)
+
+    def _is_there(self, name: str) -> bool:
+        if (vpn := baselines.VPNS.get(name)) is None:
+            return True
+        if reason := vpn.missing():
+            self.findings.missing.append(reason)
+            return False
+        self.findings.versions[name] = vpn.version()
+        if name == WIREGUARD and (reason := wireguard.outdated()):
+            self.findings.missing.append(reason)
+            self.findings.outdated = [name]
+        return True
+
+    def _path(self, system: System, wiring: Wiring, stage: Stage) -> Path:
+        def pair(number: int) -> Pair:
+            near, far = ((wiring.tenants | wiring.clients)[f"s{number}/{node}"] for node in NODES)
+            sender, receiver = (Meter(system.namespace(each.place)) for each in (near, far))
+            sender.describe(self._settings)
+            return Pair(sender, receiver, ip_interface(far.addresses[0]).ip)
+
+        watcher = Meter(system.namespace(NODES[0]), wiring.uplinks[NODES[0]])
+        return Path([pair(number) for number in range(1, stage.slices + 1)], [(watcher, self._host)])
+
+
+def _forget_capacity(client: Client, stage: Stage) -> None:
+    """The link stays as slow, but the nodes no longer hold back a share of it for guarantees."""
+    unlimited = stages.topology(stage.model_copy(update={"capacity": None}))
+    client.call("PUT", path_of("topology"), unlimited.declared(), wait=SECONDS_TO_SETTLE)
+
+
+def _set_wire(built: dict[str, tuple[System, Wiring]], is_real: bool) -> None:
+    for system, wiring in built.values():
+        for node, uplink in wiring.uplinks.items():
+            builder.set_real_wire(system, node, uplink, is_real)
