@@ -163,12 +163,15 @@ def test_a_pre_shared_key_is_a_private_file_of_some_length_in_its_directory(tmp_
             psk.read(tmp_path, name)
 
 
-def test_the_usual_identity_has_the_bytes_and_the_fingerprint_of_the_first_format(tmp_path):
+def test_identities_keep_the_bytes_and_the_fingerprint_of_the_first_format(tmp_path):
     sample = Path(__file__).parents[1] / "formats/1"
-    stored = Identity.load(sample / "node/identity.pem")
+    usual, doubled = (Identity.load(sample / part / "identity.pem") for part in ("server", "node"))
+    assert doubled.additional and not usual.additional
+    for stored in (usual, doubled):
+        keys = PrivateKeys.from_pem(Secret(stored.file.read_bytes()))
+        again = Identity.save(tmp_path / "again", keys.tls, stored.chain, keys.additional)
+        assert again.file.read_bytes() == stored.file.read_bytes()
     members = json.loads((sample / "backup.json").read_text())["store"]["members"]
-    assert certificates.fingerprint_of(stored.chain[0]) == members["a"]["fingerprint"]
-    again = Identity.save(tmp_path / "again", PrivateKeys.from_pem(Secret(stored.file.read_bytes())).tls, stored.chain)
-    assert again.file.read_bytes() == stored.file.read_bytes()
-    renewed = chain_for("a", PublicKeys.of(stored.chain[0]))[0]
-    assert [each.oid for each in renewed.extensions] == [each.oid for each in stored.chain[0].extensions]
+    assert certificates.fingerprint_of(doubled.chain[0]) == members["a"]["fingerprint"]
+    renewed = chain_for("a", PublicKeys.of(doubled.chain[0]))[0]
+    assert [each.oid for each in renewed.extensions] == [each.oid for each in doubled.chain[0].extensions]
