@@ -13,8 +13,10 @@ setup:
 demo: setup
 	@$(AS_ROOT) scripts/demo.sh
 
-test: lint cross
-	cargo test $(ENGINE) --locked --quiet
+# The VM's files are made beside the linters. Should that fail, pytest tries again and says why.
+test: test-setup
+	tests/vm/prepare.sh $(CURDIR)/build/vm & trap wait EXIT; \
+		$(MAKE) --no-print-directory lint cross && cargo test $(ENGINE) --locked --quiet
 	$(AS_ROOT) $(BIN)/pytest
 
 # The production guide under real systemd, in the VM. It takes too long to be part of `test`.

@@ -17,6 +17,7 @@ from support.traffic import CANARY, Stream, Tap, Transfer, Wire, frame
 
 from pqslice.common.namespaces import run_in
 from pqslice.controller.support.frames import send_plaintext_vxlan
+from pqslice.ovs.tables import Table
 
 NODES = ["pool-1", "pool-2", "bare-3", "bare-4", "engine-5"]
 SLICES = {"pooled": NODES[:2], "pooled-too": NODES[:2], "marked": NODES[2:4], "marked-too": NODES[2:4]}
@@ -231,6 +232,7 @@ def test_a_dead_controller_costs_nothing_and_its_guards_stay(fabric):
         fabric.until_healthy()
     assert stream.lost == 0
     assert "0x00000777" in xfrm(fabric, "bare-3", "state") and "192.0.2.77" in xfrm(fabric, "bare-3", "policy")
+    xfrm(fabric, "bare-3", "state", "delete", *foreign)
 
 
 def test_flushed_sas_and_policies_come_back_and_are_reported(fabric):
@@ -254,21 +256,20 @@ def test_a_deleted_slice_leaves_nothing(fabric):
     def holdings():
         policies, states = xfrm(fabric, "pool-2", "policy"), xfrm(fabric, "pool-2", "state", "list", "nokeys")
         meters = fabric.run("pool-2", "ovs-ofctl", "-O", "OpenFlow14", "dump-meters", "pqs-br")
-        return (
-            policies.count("dir "),
-            states.count("proto esp"),
-            meters.count("meter="),
-            fabric.flows("pool-2").count("\n"),
-        )
+        # Other slices' learned MACs come and go.
+        flows = [each for each in fabric.flows("pool-2").splitlines() if f" table={Table.LEARNED:d}," not in each]
+        return policies.count("dir "), states.count("proto esp"), meters.count("meter="), len(flows)
 
     eventually(lambda: holdings()[1] == 2 * 6)
     before = holdings()
     fabric.write("POST", "/slices", pair(8, *NODES[:2], bandwidth={"max": "10M"}) | {"name": "brief"})
+    own = re.compile(rf"metadata={fabric.api.get('/slices/brief').json()['status']['vni']:#x}\b")
     assert fabric.pings("brief/one", "10.0.0.2") and all(
         now > then for now, then in zip(holdings(), before, strict=True)
     )
+    assert own.search(fabric.flows("pool-2"))
     fabric.write("DELETE", "/slices/brief")
-    assert holdings() == before
+    assert holdings() == before and not own.search(fabric.flows("pool-2"))
 
 
 def test_hw_offload_without_packet_offload_stops_the_tunnels(fabric):
