@@ -1,6 +1,8 @@
 """The engine's bytes against other people's ESP: tshark opens what it seals, and it opens what scapy seals."""
 
 import json
+import os
+import signal
 import socket
 import subprocess
 from types import SimpleNamespace
@@ -167,6 +169,31 @@ def test_bad_packets_are_dropped_and_counted_and_do_not_move_the_window(engine):
     }
     eventually(lambda: engine.drops() == expected and engine.trunk.heard(b"late"), engine.drops)
     assert (engine.trunk.heard(b"once"), engine.trunk.heard(b"bad")) == (1, 0)
+
+
+@pytest.mark.parametrize("attaches_later", [False, True])
+def test_a_quiet_slice_does_not_wait_behind_a_busy_one(engine, attaches_later):
+    quiet, unknown, backlog = TAG + 3, TAG + 6, 1000  # all on one of the three workers
+    route = {"local": engine.local, "remote": engine.remote, "encapsulation": "udp"}
+    engine.call("set_tunnel", tag=quiet, vni=VNI + 1, route=route, mtu=1300)
+    engine.call("set_outbound", tag=quiet, spi=SPI + 1, key=KEY[::-1].hex(), epoch=1)
+    engine.key("set_outbound")
+    if attaches_later:
+        engine.call("attach", trunk="trunk", esp_port=ESP_PORT, vxlan_port=VXLAN_PORT + 1)
+    engine.system.ip("in", [f"neighbour add {engine.remote} lladdr {MAC} dev wire"])
+    tagged = {tag: bytes(Ether(src=MAC, dst=MAC) / Dot1Q(vlan=tag) / frame(b"")) for tag in (TAG, quiet, unknown)}
+    os.kill(pid := engine.system.pid("in", "engine"), signal.SIGSTOP)
+    os.waitpid(pid, os.WUNTRACED)
+    for tag in [*[TAG] * backlog, quiet, unknown]:
+        engine.trunk.send(tagged[tag])
+    os.kill(pid, signal.SIGCONT)
+
+    def sent():
+        spis = (int.from_bytes(each[42:46]) for each in engine.wire.frames)
+        return [each for each in spis if each in (SPI, SPI + 1)]
+
+    eventually(lambda: len(sent()) > backlog and engine.call("dump")["drops"].get("unknown_tag"))
+    assert (sent().count(SPI), sent().count(SPI + 1)) == (backlog, 1) and sent().index(SPI + 1) < backlog / 2
 
 
 def test_without_a_key_nothing_leaves(engine):

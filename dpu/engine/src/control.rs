@@ -104,7 +104,14 @@ impl Engine {
                 self.attach(&self.roaming, ROAMING, &trunk, esp_port, vxlan_port)?
             }
             Request::DetachRoaming {} => *self.roaming.lock().unwrap_or_else(PoisonError::into_inner) = Job::Idle,
-            Request::SetTunnel(settings) => table().set_tunnel(settings)?,
+            Request::SetTunnel(settings) => {
+                table().set_tunnel(settings)?;
+                for job in [&self.job, &self.roaming] {
+                    if let Job::Forwarding(workers) = &*job.lock().unwrap_or_else(PoisonError::into_inner) {
+                        workers.admit(&settings);
+                    }
+                }
+            }
             Request::AddInbound(new) => table().add_inbound(new.tag, Inbound::new(new.build()?, new.sequence))?,
             Request::SetOutbound(new) => table().set_outbound(new.tag, Outbound::new(new.build()?, new.sequence))?,
             Request::RemoveInbound { spi } => table().remove_inbound(spi),

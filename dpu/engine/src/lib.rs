@@ -1,6 +1,7 @@
 //! Carries tagged frames from a trunk port to peers inside VXLAN and ESP, and back. It does no switching.
 //!
-//! `seal` and `unseal` decide what happens to a packet; `worker`, `trunk` and `wire` move the bytes.
+//! `seal` and `unseal` decide what happens to a packet; `worker`, `trunk` and `wire` move the bytes, and `lanes`
+//! and `intake` say whose turn it is.
 
 mod checksum;
 mod coalesce;
@@ -11,6 +12,7 @@ mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod harness;
 mod intake;
+mod lanes;
 mod replay;
 mod roaming;
 mod seal;

@@ -16,7 +16,8 @@ fn options() -> Option<Options> {
     let run_dir = env::var_os("PQSLICE_RUN_DIR").map_or(PathBuf::from("/run/pqslice"), PathBuf::from);
     let mut options = Options {
         socket: run_dir.join("engine.sock"),
-        workers: thread::available_parallelism().map_or(1, NonZeroUsize::get),
+        // A core is left for OVS. With more workers than free cores, the scheduler decides which slice is served.
+        workers: thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).max(1)),
     };
     let mut arguments = env::args_os().skip(1);
     while let Some(flag) = arguments.next() {

@@ -11,7 +11,7 @@ use crate::checksum::Sum;
 use crate::counters::Cause;
 use crate::frame::{put, Ip, Offloads, Tcp, MACS, VLAN_TAG};
 use crate::harness::{coalesce, dropped, from_peer, from_tenant, looped, open_all, seal, MTU, PORT, TAG};
-use crate::intake::take_turn;
+use crate::intake::{Debt, Round};
 use crate::replay::{Window, WINDOW};
 use crate::roaming::Ends;
 use crate::sys::Inbox;
@@ -193,20 +193,24 @@ fn a_frame_over_the_mtu_is_dropped_and_one_tag_comes_free() {
 }
 
 #[test]
-fn a_turn_ends_while_a_flood_goes_on_and_keeps_the_order() {
-    for size in [1, 1400, 20_000] {
+fn a_flood_gets_its_allowance_whatever_its_size_and_stays_in_order() {
+    let (allowance, turns, waiting) = (32 << 10, 50, 4);
+    for size in [1, 1400, 40_000] {
         let (far, near) = UnixDatagram::pair().unwrap();
-        let send = |number: usize| far.send(&vec![number as u8; size]).unwrap();
-        let waiting = 4;
-        (0..waiting).for_each(|number| assert_eq!(send(number), size));
-        let (near, mut inbox, mut heard) = (std::os::fd::OwnedFd::from(near).into(), Inbox::new(size), 0);
-        for _ in 0..3 {
-            take_turn(&mut inbox, &near, |message, _, _| {
+        let near = std::os::fd::OwnedFd::from(near).into();
+        socket2::SockRef::from(&far).set_send_buffer_size(1 << 20).unwrap();
+        let send = |number: usize| assert_eq!(far.send(&vec![number as u8; size]).unwrap(), size);
+        (0..waiting).for_each(send);
+        let (mut inbox, mut round, mut debt, mut heard) = (Inbox::new(size), Round::default(), Debt::default(), 0);
+        for _ in 0..turns {
+            round.take_turn(&mut inbox, &near, (allowance, &mut debt), |message, _, _| {
                 assert_eq!((message.len(), message[0]), (size, heard as u8));
                 send(heard + waiting);
                 heard += 1;
             });
         }
-        assert!((3 * waiting..1000).contains(&heard));
+        // Small ones empty the socket with each piece, and so end their turn early.
+        assert!(heard >= turns / 2 && round.spent < turns * allowance + (64 << 10));
+        assert!(size < allowance || round.spent >= turns * allowance);
     }
 }

@@ -1,4 +1,4 @@
-//! One worker's packet socket on the trunk, an internal port of the bridge.
+//! Packet sockets on the trunk, an internal port of the bridge.
 
 use std::io;
 
@@ -16,19 +16,24 @@ const TAG_BITS: u16 = 0xfff;
 const QUEUE: i32 = 4096;
 const LOAD_TAG: u32 = (libc::SKF_AD_OFF + libc::SKF_AD_VLAN_TAG) as u32;
 
-pub fn open(interface: u32, share: Share) -> io::Result<Socket> {
+/// For some of a worker's `count` lanes.
+pub fn open(interface: u32, share: Share, count: u32, lanes: &[u32]) -> io::Result<Socket> {
     // Without a protocol it hears nothing until it is bound, by which time it has its filter.
     let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
     for option in [libc::PACKET_VNET_HDR, libc::PACKET_AUXDATA, libc::PACKET_IGNORE_OUTGOING] {
         sys::set_option(&socket, SOL_PACKET, option, 1)?;
     }
-    let load_tag = [(BPF_LD | BPF_W | BPF_ABS, 0, 0, LOAD_TAG), (BPF_ALU | BPF_AND | BPF_K, 0, 0, TAG_BITS.into())];
-    share.filter(&socket, &load_tag)?;
+    hear_only(&socket, share, count, lanes)?;
     share.widen(&socket)?;
     sys::bind_to_interface(&socket, interface)?;
     // If we may not, bursts are only lost sooner.
     let _ = sys::set_queue_length(&socket, interface, QUEUE);
     Ok(socket)
+}
+
+pub fn hear_only(socket: &Socket, share: Share, count: u32, lanes: &[u32]) -> io::Result<()> {
+    let load_tag = [(BPF_LD | BPF_W | BPF_ABS, 0, 0, LOAD_TAG), (BPF_ALU | BPF_AND | BPF_K, 0, 0, TAG_BITS.into())];
+    share.filter(socket, &load_tag, count, lanes)
 }
 
 /// The kernel has taken the outer tag off the frame and put it in `struct tpacket_auxdata`.

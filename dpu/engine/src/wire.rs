@@ -56,7 +56,9 @@ impl Wire {
             sys::set_option(&socket, SOL_IP, libc::IP_RECVTOS, 1)?;
         }
         match encapsulation {
-            Encapsulation::Raw => share.filter(&socket, if is_v6 { LOAD_SPI } else { LOAD_SPI_BEHIND_IPV4 })?,
+            Encapsulation::Raw => {
+                share.filter(&socket, if is_v6 { LOAD_SPI } else { LOAD_SPI_BEHIND_IPV4 }, 1, &[0])?
+            }
             Encapsulation::Udp | Encapsulation::Roaming => {
                 let (level, name) = if is_v6 { (SOL_IPV6, libc::IPV6_RECVPKTINFO) } else { (SOL_IP, libc::IP_PKTINFO) };
                 sys::set_option(&socket, level, name, (encapsulation == Encapsulation::Roaming).into())?;

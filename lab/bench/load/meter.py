@@ -95,11 +95,9 @@ class Meter:
         senders = [each for each in self._streams if isinstance(each, Sender) and not each.has_begun]
         if not senders:
             raise PqsliceError("there is no connection to send on")
+        payload = request.size - _UDP_HEADERS[senders[0].socket.family]
+        rate = request.rate and request.rate / len(senders)
         for each in senders:
-            payload, rate = (
-                request.size - _UDP_HEADERS[each.socket.family],
-                request.rate and request.rate / len(senders),
-            )
             if each.socket.type == socket.SOCK_STREAM:
                 each.begin(functools.partial(each.pour, request.seconds), self._cpus)
             else:
