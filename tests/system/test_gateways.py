@@ -113,6 +113,12 @@ def test_a_wrong_ppk_is_refused_with_the_reason(fabric, static, rotated):
     assert static.until("up") and static.pings()
 
 
+def test_an_mtu_beyond_the_gateways_is_warned_of(fabric):
+    fabric.write("PATCH", "/slices/red", {"mtu": 1404}, wait=0)
+    (warning,) = fabric.until_warned("mtu_too_large")["warnings"]
+    assert warning["slice"] == "red" and "the gateway plant takes only 1400" in warning["message"]
+
+
 def test_a_gateway_that_is_removed_leaves_nothing(fabric, rotated):
     epoch = rotated.status()["epoch"]
     fabric.write("PATCH", "/slices/red", {"gateways": None})
