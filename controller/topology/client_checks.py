@@ -55,7 +55,4 @@ def check(path: Path, entry: Slice, topology: Topology) -> Iterator[Problem]:
 
 
 def _holder(address: Address, topology: Topology) -> str | None:
-    for name, node in topology.nodes.items():
-        if address in (node.address, node.control_address) or address in (node.tunnel_pool or ()):
-            return name
-    return None
+    return next((name for name, node in topology.nodes.items() if node.holds(address)), None)

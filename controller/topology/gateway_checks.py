@@ -5,11 +5,9 @@ from collections.abc import Iterator
 from pqslice.common.errors import Problem
 from pqslice.controller.topology.document import Path
 from pqslice.controller.topology.gateways import Gateway
-from pqslice.controller.topology.model import Slice, Topology
+from pqslice.controller.topology.model import IPV6_LEAST_MTU, Slice, Topology
 from pqslice.controller.topology.units import format_duration
 from pqslice.dpu.backend import Network
-
-IPV6_LEAST_MTU = 1280
 
 
 def check(path: Path, entry: Slice, topology: Topology) -> Iterator[Problem]:
@@ -25,7 +23,7 @@ def _peer(at: Path, gateway: Gateway, topology: Topology) -> Iterator[Problem]:
     if (node := topology.nodes.get(gateway.node)) and node.address.version != gateway.peer.version:
         yield Problem((*at, "peer"), f"must be IPv{node.address.version}, like the address of {gateway.node}")
     for name, node in topology.nodes.items():
-        if gateway.peer in (node.address, node.control_address) or gateway.peer in (node.tunnel_pool or ()):
+        if node.holds(gateway.peer):
             yield Problem((*at, "peer"), f"{gateway.peer} is {name}'s; to reach a node, give it an endpoint")
     if gateway.local_id and gateway.local_id.lower() == (gateway.peer_id or "").lower():
         yield Problem((*at, "peer_id"), "is the same as `local_id`; each end needs its own")

@@ -65,6 +65,9 @@ class Node(Section):
     def resolved(self) -> Self:
         return self.model_copy(update={"control_address": self.control_address or self.address})
 
+    def holds(self, address: Address) -> bool:
+        return address in (self.address, self.control_address) or address in (self.tunnel_pool or ())
+
 
 class Link(Section):
     between: Annotated[list[Name], Field(min_length=2, max_length=2)]
