@@ -144,3 +144,9 @@ async def run_tool(*command: str, stdin: str = "", timeout: float = 60) -> str:
     if process.returncode:
         raise PqsliceError(f"{command[0]} failed: {' '.join(complaint.decode(errors='replace').split())[:500]}")
     return output.decode(errors="replace")
+
+
+async def run_batch(*command: str, lines: Sequence[str]) -> None:
+    """For `ip` and `tc`, which take many commands in one run."""
+    if lines:
+        await run_tool(*command, "-batch", "-", stdin="\n".join(lines) + "\n")

@@ -6,7 +6,7 @@ A packet picks its class by its priority, which OVS's `set_queue` and the engine
 import json
 from collections.abc import Mapping
 
-from pqslice.common.tasks import run_tool
+from pqslice.common.tasks import run_batch, run_tool
 
 ROOT_CLASS, OTHER_TRAFFIC = 0xFFF1, 0xFFF0  # no queue reaches these; the second also marks the tree as ours
 # A little under the link's rate, so that the queue forms here, where we choose, and not in the switch.
@@ -57,7 +57,7 @@ class Shaper:
             lines = commands(self._uplink, capacity, rates, before)
             if before is not None and not is_known:  # the root's rates too
                 lines += commands(self._uplink, capacity, {}, None)[1:]
-            await run_tool("tc", "-batch", "-", stdin="\n".join(lines) + "\n")
+            await run_batch("tc", lines=lines)
         elif before is not None:
             await run_tool("tc", "qdisc", "del", "dev", self._uplink, "root")
         self._applied = capacity, rates

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pqslice.common.errors import PqsliceError
-from pqslice.common.tasks import run_tool
+from pqslice.common.tasks import run_batch, run_tool
 from pqslice.controller.edge.messages import Admission
 from pqslice.controller.topology.model import IPV6_LEAST_MTU
 from pqslice.dpu.backend import Address, Network
@@ -28,7 +28,7 @@ async def put(admission: Admission, kernel_to: Address | None, path_mtu: int | N
     lines = [f"link delete {NAME}"] if found and found["ifalias"] != alias else []
     if lines or not found:
         lines += [f"link add {NAME} address {admission.mac} type {kind}", f'link set {NAME} alias "{alias}"']
-        await _ip(lines)
+        await run_batch("ip", lines=lines)
     lines = [f"link set {NAME} mtu {admission.mtu} up"]
     if not kernel_to:
         shield.silence(ENGINE_END)
@@ -36,21 +36,20 @@ async def put(admission: Admission, kernel_to: Address | None, path_mtu: int | N
     if admission.ip.version == 6:
         Path("/proc/sys/net/ipv6/conf", NAME, "disable_ipv6").write_text("0")
     lines.append(f"address replace {admission.ip} dev {NAME} noprefixroute" + " nodad" * (admission.ip.version == 6))
-    await _ip([*lines, *_routes(admission, path_mtu)])
+    await run_batch("ip", lines=[*lines, *_routes(admission, path_mtu)])
     wanted = {str(each) for each in prefixes(admission)}
     present = json.loads(
         await run_tool(
             "ip", f"-{admission.ip.version}", "-json", "route", "show", "dev", NAME, "proto", str(OUR_PROTOCOL)
         )
     )
-    await _ip(
-        [f"route delete {each['dst']} dev {NAME}" for each in present if _prefix(each["dst"], admission) not in wanted]
-    )
+    stale = [each["dst"] for each in present if _prefix(each["dst"], admission) not in wanted]
+    await run_batch("ip", lines=[f"route delete {each} dev {NAME}" for each in stale])
 
 
 async def narrow(admission: Admission, path_mtu: int) -> None:
     """On the routes, since the link must still take probes, and frames from machines that know only the slice's MTU."""
-    await _ip(list(_routes(admission, path_mtu)))
+    await run_batch("ip", lines=list(_routes(admission, path_mtu)))
 
 
 async def exists() -> bool:
@@ -59,7 +58,7 @@ async def exists() -> bool:
 
 async def remove() -> bool:
     if found := await _look():
-        await _ip([f"link delete {NAME}"])
+        await run_batch("ip", lines=[f"link delete {NAME}"])
     return bool(found)
 
 
@@ -88,8 +87,3 @@ async def _look() -> dict[str, Any] | None:
     if found and not found.get("ifalias", "").startswith(_OURS):
         raise PqsliceError(f"an interface named {NAME} exists, and is not ours; rename or delete it")
     return found
-
-
-async def _ip(lines: list[str]) -> None:
-    if lines:
-        await run_tool("ip", "-batch", "-", stdin="\n".join(lines) + "\n")

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from pqslice.common.errors import PqsliceError
-from pqslice.common.tasks import run_tool
+from pqslice.common.tasks import run_batch, run_tool
 from pqslice.controller.gateways import charon
 from pqslice.controller.gateways.charon import Charon
 from pqslice.controller.gateways.plan import Layout
@@ -108,8 +108,7 @@ async def offload_of(spis: tuple[str, ...]) -> Offload:
 
 async def remove_leftovers() -> None:
     listed = [await run_tool("ip", "-oneline", "xfrm", *kind) for kind in (["policy"], ["state", "list", "nokeys"])]
-    if lines := deletions(*listed):
-        await run_tool("ip", "-batch", "-", stdin="\n".join(lines) + "\n")
+    await run_batch("ip", lines=deletions(*listed))
 
 
 def deletions(policies: str, states: str) -> list[str]:

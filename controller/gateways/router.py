@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pqslice.common.errors import PqsliceError, cause
 from pqslice.common.namespaces import run_in
-from pqslice.common.tasks import run_tool
+from pqslice.common.tasks import run_batch, run_tool
 from pqslice.controller.gateways.plan import Layout
 
 SLICE, TUNNEL = "slice", "tunnel"
@@ -43,7 +43,7 @@ class Namespace:
         return ["nsenter", f"--net={self.path}", *command]
 
     async def ip(self, *lines: str) -> None:
-        await run_tool(*self.inside("ip", "-batch", "-"), stdin="\n".join(lines) + "\n")
+        await run_batch(*self.inside("ip"), lines=lines)
 
 
 def sysctls(layout: Layout) -> dict[str, int]:
