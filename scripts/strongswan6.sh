@@ -2,6 +2,7 @@
 # Builds strongSwan 6 from Debian 13's source package, with the `ml` plugin (ML-KEM), which Debian does not package.
 # Usage: strongswan6.sh PREFIX. It writes nothing outside PREFIX, and does not touch the machine's apt lists.
 set -euo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
 prefix=$(realpath -m "${1:?name the directory to build it in}")
 stamp=$(sha256sum <"$0")$prefix
 [[ $(cat "$prefix/stamp" 2>/dev/null) == "$stamp" ]] && exit
@@ -14,12 +15,7 @@ cat >sources.list <<END
 deb-src $signed http://deb.debian.org/debian trixie main
 deb-src $signed http://deb.debian.org/debian-security trixie-security main
 END
-private=(
-    -o "Dir::Etc::SourceList=$PWD/sources.list" -o Dir::Etc::SourceParts=/nonexistent -o "Dir::State::Lists=$PWD/lists"
-    -o Dir::State::Status=/dev/null -o Dir::Cache=/nonexistent -o Dir::Cache::pkgcache= -o Dir::Cache::srcpkgcache=
-    -o APT::Sandbox::User=root -o Acquire::Retries=3
-)
-apt-get "${private[@]}" -qq update
+source "$here/private_apt.sh"
 apt-get "${private[@]}" -qq source --download-only strongswan >/dev/null
 dpkg-source --no-check -q -x strongswan_*.dsc source # apt has checked it; this applies Debian's security patches
 cd source

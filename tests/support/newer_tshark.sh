@@ -1,18 +1,15 @@
 #!/usr/bin/env bash
 # Unpacks Debian 13's tshark, with its libraries, into the directory given. Debian 12's does not know ESN.
 set -euo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
 [[ -x $1/tshark ]] && exit
 rm -rf "$1" && mkdir -p "$1"/{lists/partial,debs/partial,tree} && cd "$1"
 echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian trixie main" >sources.list
-private=(
-    -o "Dir::Etc::SourceList=$PWD/sources.list" -o Dir::Etc::SourceParts=/nonexistent -o "Dir::State::Lists=$PWD/lists"
-    -o Dir::State::Status=/dev/null -o "Dir::Cache=$PWD" -o "Dir::Cache::Archives=$PWD/debs" -o Debug::NoLocking=1
-    -o APT::Sandbox::User=root -o Acquire::Retries=3
-)
-apt-get "${private[@]}" -qq update
+source "$here/../../scripts/private_apt.sh"
+private+=(-o "Dir::Cache=$PWD" -o "Dir::Cache::Archives=$PWD/debs" -o Debug::NoLocking=1)
 apt-get "${private[@]}" -qq install --download-only --no-install-recommends tshark >/dev/null
 for package in debs/*.deb; do dpkg-deb -x "$package" tree; done
 libraries=$(dirname "$PWD"/tree/usr/lib/*/libc.so.6)
 printf '#!/bin/sh\nexec "%s" --library-path "%s" "%s" "$@"\n' "$libraries"/ld-linux*.so.? "$libraries" "$PWD/tree/usr/bin/tshark" >tshark
-rm -rf lists debs ./*.bin
+rm -rf lists debs
 chmod +x tshark

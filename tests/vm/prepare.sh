@@ -14,12 +14,7 @@ deb $signed http://deb.debian.org/debian bookworm main
 deb $signed http://deb.debian.org/debian bookworm-backports main
 deb $signed http://deb.debian.org/debian-security bookworm-security main
 END
-private=(
-    -o "Dir::Etc::SourceList=$PWD/sources.list" -o Dir::Etc::SourceParts=/nonexistent -o "Dir::State::Lists=$PWD/lists"
-    -o Dir::State::Status=/dev/null -o Dir::Cache=/nonexistent -o Dir::Cache::pkgcache= -o Dir::Cache::srcpkgcache=
-    -o APT::Sandbox::User=root -o Acquire::Retries=3
-)
-apt-get "${private[@]}" -qq update
+source "$here/../../scripts/private_apt.sh"
 needs() { apt-cache "${private[@]}" depends "$1" | sed -n "s/.*Depends: \($2.*\)/\1/p" | head -1; }
 image=$(needs linux-image-6.12-amd64 linux-image-6)
 release=${image#linux-image-}
