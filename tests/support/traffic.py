@@ -29,10 +29,16 @@ class Tap:
 
     def __init__(self, fabric, target, interface="eth0"):
         self.socket = fabric.socket(target, socket.AF_PACKET, socket.SOCK_RAW, socket.htons(EVERYTHING))
-        self.socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 128 << 20)
+        # Jumbo probes alone bring 2 MB a second, and a slow machine may wait for minutes before it reads.
+        self.socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 512 << 20)
         if interface:
             self.socket.bind((interface, EVERYTHING))
+        self._take_losses()  # until now it had the default buffer, which one round of probes can fill
         self._frames = []
+
+    def _take_losses(self):
+        """Since the last call."""
+        return struct.unpack("II", self.socket.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))[1]
 
     def __enter__(self):
         return self
@@ -50,9 +56,7 @@ class Tap:
                 raw, (_, _, kind, *_) = self.socket.recvfrom(1 << 16, socket.MSG_DONTWAIT)
                 if kind != socket.PACKET_OUTGOING:
                     self._frames.append(raw)
-        assert struct.unpack("II", self.socket.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))[1] == 0, (
-            "the tap overflowed"
-        )
+        assert self._take_losses() == 0, "the tap overflowed"
         return self._frames
 
     def heard(self, text):
