@@ -52,7 +52,7 @@ class Vxlan:
 class Tunnel:
     tag: int
     carrier: Trunk | Vxlan
-    renewal: str  # changes with each rekey
+    renewal: str  # changes with `ends_at`
     ends_at: float  # when its keys expire, on the monotonic clock
 
     @property

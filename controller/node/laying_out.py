@@ -27,6 +27,7 @@ class Laid:
     tunnels: Mapping[str, layout.Tunnel]  # by peer; only those that have keys
     clients: Mapping[str, layout.Client]  # by name; the same
     whole: layout.Slice
+    timed_from: Mapping[int, Keyed]  # by tag: the keys that a tunnel's expiry counts from
 
 
 class Layouts:
@@ -42,6 +43,16 @@ class Layouts:
         """Returns the slices that it looked at."""
 
         def lay_out(slice_id: str, part: SliceIntent) -> Laid:
+            before = self.laid[slice_id].timed_from if slice_id in self.laid else {}
+            timed_from: dict[int, Keyed] = {}
+
+            def with_keys(tunnel_id: TunnelId) -> layout.Tunnel | None:
+                tunnel = now.tunnels[tunnel_id]
+                if (tag := tunnel.tunnel.tag) not in keyed:
+                    return None
+                timed_from[tag] = wanted.timed_from(before.get(tag), keyed[tag], tunnel.expire)
+                return wanted.tunnel_layout(tunnel, timed_from[tag], now.memory, now.carrier_ports)
+
             ports = {name: now.endpoint_ports.get(each.port) for name, each in part.endpoints.items()}
             endpoints = {
                 name: wanted.endpoint_layout(part.endpoints[name], port) for name, port in ports.items() if port
@@ -55,12 +66,7 @@ class Layouts:
                 if (found := with_keys(tunnel_id))
             }
             whole = wanted.slice_layout(part, endpoints, by_peer, clients, now.memory.slices.given[slice_id])
-            return Laid(endpoints, by_peer, clients, whole)
-
-        def with_keys(tunnel_id: TunnelId) -> layout.Tunnel | None:
-            tunnel = now.tunnels[tunnel_id]
-            keys = keyed.get(tunnel.tunnel.tag)
-            return wanted.tunnel_layout(tunnel, keys, now.memory, now.carrier_ports) if keys else None
+            return Laid(endpoints, by_peer, clients, whole, timed_from)
 
         last, self._last = self._last or now, now
         moved = [each.slice for each in changed_keys(last.tunnels, now.tunnels)]

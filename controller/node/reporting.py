@@ -9,7 +9,7 @@ from pqslice.common.derived import Derived
 from pqslice.controller.gateways import reports
 from pqslice.controller.node.data_path import DataPath
 from pqslice.controller.node.placement import port_report
-from pqslice.controller.node.wanted import LOCALNET, TunnelId, client_peer, clients_of
+from pqslice.controller.node.wanted import LOCALNET, TunnelId, client_peer, clients_of, timed_from
 from pqslice.controller.protocol import ClientReport, EndpointReport, SliceIntent, SliceReport, Trouble, TunnelReport
 from pqslice.controller.topology.gateways import port_of
 from pqslice.controller.topology.units import format_duration
@@ -127,12 +127,12 @@ def _tunnel(path: DataPath, tunnel_id: TunnelId, cut_off: str, unproven: Trouble
     obstacle = (
         obstacle.replace(tunnel_id.peer, "the client") if tunnel_id.peer.startswith(client_peer("")) else obstacle
     )
-    trouble = unproven
+    trouble, before = unproven, path.applied.laid[tunnel_id.slice].timed_from.get(tunnel.tag)
     if path.trouble:
         trouble = path.trouble
     elif keyed is None:
         trouble = Trouble(code="no_keys" if obstacle else "starting", message=obstacle or "exchanging keys")
-    elif time.monotonic() >= keyed.since + wanted.expire:
+    elif time.monotonic() >= timed_from(before, keyed, wanted.expire).since + wanted.expire:
         late = f"no rekey succeeded for {format_duration(wanted.expire)}"
         trouble = Trouble(code="expired", message=f"{late}: {obstacle}" if obstacle else late)
     history.ever_up |= trouble is None

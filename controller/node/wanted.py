@@ -22,6 +22,7 @@ VXLAN = "pqs-vxlan"
 LOCALNET = "@localnet"  # among a slice's endpoints
 SLICE_NUMBERS = range(1, 0x8000)  # each is a slice's meter and its queue
 HIGHEST_VNI = (1 << 24) - 1
+MOST_SECONDS_EARLY, MOST_SHARE_EARLY = 60, 0.01  # by which keys may expire before `expire`
 
 
 class TunnelId(NamedTuple):
@@ -192,6 +193,12 @@ def endpoint_layout(endpoint: Endpoint, port: int) -> layout.Endpoint:
         *(a for a in allowed if not isinstance(a, str)),
     )
     return layout.Endpoint(port, endpoint.vlan, macs, prefixes)
+
+
+def timed_from(last: Keyed | None, latest: Keyed, expire: int) -> Keyed:
+    """Keys that follow closely on the last keep their timeout, since a new flow costs more than the exchange did."""
+    slack = min(MOST_SECONDS_EARLY, MOST_SHARE_EARLY * expire)
+    return last if last and 0 <= latest.since - last.since < slack else latest
 
 
 def tunnel_layout(wanted: WantedTunnel, keyed: Keyed, memory: Memory, ports: Mapping[str, int]) -> layout.Tunnel:

@@ -96,6 +96,17 @@ def test_a_hundred_rekeys_lose_nothing(fabric):
     assert len(spis & wire.spis[before["addresses"][0]]) == 100
 
 
+def test_a_burst_of_rekeys_renews_the_send_flow_once_at_most(fabric):
+    def timed_cookies():
+        return {line.split(",")[0] for line in fabric.flows("a").splitlines() if "hard_timeout" in line}
+
+    before, seen = timed_cookies(), set()
+    for _ in range(5):
+        assert fabric.api.post("/slices/red/rekey", params={"wait": PATIENCE}).status_code == 200
+        seen |= timed_cookies()
+    assert before and len(seen - before) <= 1
+
+
 @pytest.mark.parametrize("kem", ["ML-KEM-512", "ML-KEM-768", "ML-KEM-1024"])
 @pytest.mark.parametrize("ecdh", ["P-384", "X25519"])
 def test_each_suite_can_be_chosen_live(fabric, kem, ecdh):
