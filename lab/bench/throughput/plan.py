@@ -77,7 +77,7 @@ def _every_case(wishes: Wishes) -> Iterator[Case]:
         return Case.model_validate({key: value for key, value in (usual | keys).items() if value is not None})
 
     for wire in ("whole", "segmented") if wishes.is_in_lab else ("segmented",):
-        for streams in dict.fromkeys((1, wishes.streams or 4)):
+        for streams in dict.fromkeys((1, wishes.streams or (1 if wishes.is_quick else 4))):
             label = f"{streams}, whole" if wire == "whole" else streams
             yield case("streams", label, one, wire=wire, streams=streams, only=both if wire == "whole" else brief)
     for count in wishes.slices:
