@@ -63,9 +63,12 @@ impl Wire {
                 let (level, name) = if is_v6 { (SOL_IPV6, libc::IPV6_RECVPKTINFO) } else { (SOL_IP, libc::IP_PKTINFO) };
                 sys::set_option(&socket, level, name, (encapsulation == Encapsulation::Roaming).into())?;
                 sys::set_option(&socket, SOL_UDP, libc::UDP_GRO, 1)?;
-                socket.set_reuse_port(true)?;
+                // Choosing among a group costs something for each packet, even in a group of one.
+                socket.set_reuse_port(share.of > 1)?;
                 bind_any(&socket, is_v6, port)?;
-                share.steer_group(&socket, LOAD_SPI)?;
+                if share.of > 1 {
+                    share.steer_group(&socket, LOAD_SPI)?;
+                }
             }
         }
         Ok(Some(Self { socket, is_v6, encapsulation, port, marking: Cell::default() }))
