@@ -1,6 +1,7 @@
 """The model's scalar types. Each reads the text that a user typed, and writes its canonical form."""
 
 import difflib
+import functools
 import ipaddress
 import re
 from collections.abc import Callable, Iterable
@@ -16,6 +17,9 @@ from pqslice.controller.topology import units
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 PORT = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,14}"
 LONGEST_LIST = 64
+
+# A slice's addresses are read again at each step from the API to a node, and reading one is slow.
+_remembered = functools.lru_cache(maxsize=4096)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -136,6 +140,7 @@ def _differentiator(text: str) -> str:
     return text[-6:].lower()
 
 
+@_remembered
 def _interface(text: str) -> IPv4Interface | IPv6Interface:
     try:
         interface = ipaddress.ip_interface(text)
@@ -150,6 +155,7 @@ def _without_full_prefix(interface: IPv4Interface | IPv6Interface) -> str:
     return str(interface.ip if interface.network.num_addresses == 1 else interface)
 
 
+@_remembered
 def _address(text: str) -> IPv4Address | IPv6Address:
     address = _interface(text).ip
     if "/" in text:
