@@ -94,8 +94,12 @@ class DataPath:
         """Until `current` returns None, which says that the node's own settings have changed."""
         while intent := current():
             await self.reconcile(intent)
-            done()
-            await asyncio.sleep(min(LONGEST_PAUSE, self.busy_for))  # so that one pass serves many new keys
+            # Both pauses are so that one pass, and one report, serve many new keys.
+            if await self.tunnels.await_new_keys(LONGEST_PAUSE):
+                self.nudge()
+            else:
+                done()
+                await asyncio.sleep(min(LONGEST_PAUSE, self.busy_for))
             due = min(self.audits.due, self.inspections.due, self.rule_checks.due)
             await self.nudge.wait(max(0, due - time.monotonic()))
 

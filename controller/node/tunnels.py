@@ -12,8 +12,8 @@ from typing import Any, NoReturn, TypeVar
 from pqslice.common import codec
 from pqslice.common.derived import changed_keys
 from pqslice.common.secret import Secret
-from pqslice.common.tasks import Nudge, side_by_side
-from pqslice.controller.node.wanted import Keyed, TunnelId, WantedTunnel
+from pqslice.common.tasks import Changes, Nudge, side_by_side
+from pqslice.controller.node.wanted import Keyed, TunnelId, WantedTunnel, timed_from
 from pqslice.dpu.backend import Backend, BackendError, BackendState, Route, TunnelState
 from pqslice.pqc import exchange, messages, psk
 from pqslice.pqc.actions import Action, AddInbound, Completed, RemoveInbound, Send, SetOutbound
@@ -53,7 +53,8 @@ class Tunnels:
         self._to_redo: set[TunnelId] | None = None  # None unless the backend was read since
         self._news: set[str] = set()
         self._awaiting_keys: set[TunnelId] = set()
-        self._last_progress = -math.inf
+        self._just_asked: set[TunnelId] = set()  # those of them that `await_new_keys` has yet to wait for
+        self._last_progress, self._progress = -math.inf, Changes()
         self.keyed: dict[int, Keyed] = {}  # by tag
         self.active: dict[TunnelId, WantedTunnel] = {}
         self.refused: dict[TunnelId, str] = {}
@@ -70,6 +71,12 @@ class Tunnels:
     def backlog(self) -> int:
         """Tunnels that are about to get keys, as far as the channels have lately been getting on with it."""
         return len(self._awaiting_keys) if time.monotonic() < self._last_progress + STALLED else 0
+
+    async def await_new_keys(self, at_most: float) -> bool:
+        """For the exchanges that `establish` has just called for. Returns whether there were any."""
+        asked, self._just_asked = self._just_asked, set()
+        await self._progress.until(lambda: asked.isdisjoint(self._awaiting_keys), at_most)
+        return bool(asked)
 
     def exchange_of(self, tunnel_id: TunnelId) -> exchange.Tunnel | None:
         keying = self._keyings.get(tunnel_id.peer)
@@ -156,8 +163,10 @@ class Tunnels:
         self.active[tunnel_id], self._held[tunnel.tag] = wanted, tunnel.route
         found = _holding(self.state.tunnels.get(tunnel.tag), self.history[tunnel_id].epoch)
         self._keying(tunnel_id.peer).handle_policy(tunnel_id.slice, wanted.policy, found)
-        if self._keyings[tunnel_id.peer].tunnels[tunnel_id.slice].needs_keys:
+        if self._needs_keys(tunnel_id):
             self._awaiting_keys.add(tunnel_id)
+            if tunnel_id.peer in self._channels:
+                self._just_asked.add(tunnel_id)
 
     async def handle_channel(self, peer: str, channel: Channel) -> None:
         async with self._turn:
@@ -275,16 +284,28 @@ class Tunnels:
                 await self._backend.remove_inbound(tag, action.spi)
             case SetOutbound():
                 await self._backend.set_outbound(tag, action.spi, action.key, action.epoch)
-                self.keyed[tag], history.epoch = Keyed(action.spi, time.monotonic()), action.epoch
+                last, latest = self.keyed.get(tag), Keyed(action.spi, time.monotonic())
+                self.keyed[tag], history.epoch = latest, action.epoch
                 self._news.add(action.slice)
-                self._changed()
+                if timed_from(last, latest, wanted.expire) is latest:
+                    self._changed()
             case Completed():
-                self._awaiting_keys.discard(tunnel_id)
-                self._last_progress = time.monotonic()
                 history.rekeys, history.exchange_seconds = history.rekeys + 1, action.seconds
-                self._news.add(action.slice)
                 log.info("new keys", extra=_about(tunnel_id, wanted) | {"epoch": history.epoch})
-                self._changed()
+                self._note_completion(tunnel_id)
+
+    def _note_completion(self, tunnel_id: TunnelId) -> None:
+        """Frequent rekeys that nobody waits for are left to the next regular pass."""
+        if tunnel_id in self._awaiting_keys or not self.active[tunnel_id].rekeys_often:
+            self._changed()
+        if not self._needs_keys(tunnel_id):  # it does if more was asked for while this exchange was under way
+            self._awaiting_keys.discard(tunnel_id)
+        self._news.add(tunnel_id.slice)
+        self._last_progress = time.monotonic()
+        self._progress.announce()
+
+    def _needs_keys(self, tunnel_id: TunnelId) -> bool:
+        return self._keyings[tunnel_id.peer].tunnels[tunnel_id.slice].needs_keys
 
 
 async def _in_batches(items: Sequence[Item], job: Callable[[Item], Coroutine[Any, Any, object]]) -> None:

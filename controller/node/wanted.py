@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from ipaddress import ip_interface, ip_network
+from ipaddress import IPv4Interface, IPv4Network, IPv6Interface, IPv6Network, ip_interface, ip_network
 from typing import NamedTuple
 
 from pqslice.common.derived import Derived, changed_keys
@@ -46,6 +46,10 @@ class WantedTunnel:
     policy: Policy
     expire: int
     slice_name: str
+
+    @property
+    def rekeys_often(self) -> bool:
+        return self.policy.rekey < _slack(self.expire)
 
 
 class Keyed(NamedTuple):
@@ -183,13 +187,17 @@ def _sending_port(dscp: int) -> str:
     return f"pqs-dscp{dscp}" if dscp else VXLAN
 
 
+def _alone(address: IPv4Interface | IPv6Interface) -> IPv4Network | IPv6Network:
+    return ip_network(address.packed)  # from anything else it goes by way of text
+
+
 def endpoint_layout(endpoint: Endpoint, port: int) -> layout.Endpoint:
     if not endpoint.port_security:
         return layout.Endpoint(port, endpoint.vlan)
     allowed = endpoint.allow or ()
     macs = (*filter(None, [endpoint.mac]), *(each for each in allowed if isinstance(each, str)))
     prefixes = (
-        *(ip_network(each.ip) for each in endpoint.ip or ()),
+        *map(_alone, endpoint.ip or ()),
         *(a for a in allowed if not isinstance(a, str)),
     )
     return layout.Endpoint(port, endpoint.vlan, macs, prefixes)
@@ -197,8 +205,11 @@ def endpoint_layout(endpoint: Endpoint, port: int) -> layout.Endpoint:
 
 def timed_from(last: Keyed | None, latest: Keyed, expire: int) -> Keyed:
     """Keys that follow closely on the last keep their timeout, since a new flow costs more than the exchange did."""
-    slack = min(MOST_SECONDS_EARLY, MOST_SHARE_EARLY * expire)
-    return last if last and 0 <= latest.since - last.since < slack else latest
+    return last if last and 0 <= latest.since - last.since < _slack(expire) else latest
+
+
+def _slack(expire: int) -> float:
+    return min(MOST_SECONDS_EARLY, MOST_SHARE_EARLY * expire)
 
 
 def tunnel_layout(wanted: WantedTunnel, keyed: Keyed, memory: Memory, ports: Mapping[str, int]) -> layout.Tunnel:
@@ -221,7 +232,7 @@ def tunnel_layout(wanted: WantedTunnel, keyed: Keyed, memory: Memory, ports: Map
 
 
 def client_layout(client: ClientIntent, tunnel: layout.Tunnel) -> layout.Client:
-    return layout.Client(**vars(tunnel), macs=(client.mac,), prefixes=(ip_network(client.ip.ip),))
+    return layout.Client(**vars(tunnel), macs=(client.mac,), prefixes=(_alone(client.ip),))
 
 
 def slice_layout(
