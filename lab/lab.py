@@ -79,6 +79,16 @@ class Lab:
             self.down()
             raise
 
+    def change(self, topology: Topology, timeout: float, progress: Callable[[str], None]) -> None:
+        """Returns when the nodes carry the new topology."""
+        with self.client() as client:
+            client.call("PUT", path_of("topology"), topology.declared())
+            self.follow()
+            # Only now are its ports there, so only now can the server wait for it.
+            client.call("PUT", path_of("topology"), topology.declared(), wait=SECONDS_FOR_PORTS)
+        self._until_healthy(time.monotonic() + timeout, progress)
+        self.settle()
+
     def down(self) -> bool:
         """Returns whether there was anything to take down."""
         system = self.system

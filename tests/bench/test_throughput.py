@@ -82,6 +82,13 @@ def test_a_saved_report_shows_again_and_its_page_escapes_what_agents_said(tmp_pa
     assert html == page.page(report) and html.count("<svg") == 2 and "<script>" not in html
 
 
+def test_a_lab_is_used_again_only_if_no_slice_or_layout_would_be_left_over():
+    four = plan.Stage(slices=4)
+    assert four.can_grow_into(plan.Stage(slices=16, capacity=10**9))
+    others = [plan.Stage(slices=1), plan.Stage(slices=4, mtu=9216), plan.Stage(slices=4, layout="VMs to host")]
+    assert not any(map(four.can_grow_into, others))
+
+
 def test_on_real_machines_the_slices_follow_the_agents_and_nothing_is_changed_unasked():
     options = Options(senders=["a1", "a2", "a3"], receivers=["10.0.0.9@[fd00::1]:99", "clear=c"])
     wishes, pairs = options.wishes(), options.pairs()

@@ -17,16 +17,19 @@ def test_bandwidth_holds_on_a_slow_link():
 
 
 def test_the_throughput_benchmark_measures_every_path_and_sees_the_wire():
-    effort = "--sweep streams,latency,rekey --slices 1 --streams 1 --runs 1 --duration 0.1 --backend engine --json"
-    report = pqslice("bench", "throughput", *effort.split()).json
+    sweeps = "--sweep streams,latency,link,rekey --capacity 100M"
+    effort = "--slices 1 --streams 1 --runs 1 --duration 0.1 --backend engine --json"
+    report = pqslice("bench", "throughput", *sweeps.split(), *effort.split()).json
     assert [(each["wire"], each["clear_gbit"] > 0 < each["slice_gbit"]) for each in report["results"]] == [
         ("whole", True),
         ("segmented", True),
     ]
-    whole, segmented, idle, loaded, rekey = (each["paths"] for each in report["rows"])
+    whole, segmented, idle, loaded, link, declared, rekey = (each["paths"] for each in report["rows"])
     assert list(segmented) == list(idle) == list(loaded) == ["clear", "slice", "wireguard-go", "strongswan"]
     assert all(each["wire_bytes"]["most"] > 1514 for each in whole.values())
     assert all(each["wire_bytes"]["most"] <= 1514 and each["gbit"]["least"] > 0 for each in segmented.values())
+    # The same lab, after its link was swapped for a slow one.
+    assert all(0 < each["slice"]["gbit"]["most"] < 0.2 for each in (link, declared))
     assert rekey["rekeying"]["rekeyed"]["most"] >= 1
 
 

@@ -1,4 +1,4 @@
-"""The site on this machine: a fresh lab for each stage, with the baselines beside it."""
+"""The site on this machine: a lab for each stage, with the baselines beside it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ from pqslice.lab.bench.throughput.conditions import SECONDS_TO_SETTLE, Missing
 from pqslice.lab.bench.throughput.plan import CLEAR, SLICE, WIREGUARD, Case, Stage
 from pqslice.lab.bench.throughput.sweeping import Findings, Scene
 from pqslice.lab.bench.throughput.trials import Pair, Path
+from pqslice.lab.lab import Lab
 from pqslice.lab.system import System, run
 from pqslice.lab.wiring import SERVER, Wiring
 
@@ -25,14 +26,18 @@ class InLab:
         self._backend, self._settings, self._progress = backend, settings, progress
         self._host = Meter().describe(settings)
         self.findings = Findings(self._host.model_dump(exclude={"boot", "name"}))
+        self._standing: tuple[Stage, Lab] | None = None
+        self._takedown = contextlib.ExitStack()
+
+    def close(self) -> None:
+        self._standing = None
+        self._takedown.close()
 
     @contextlib.contextmanager
     def build(self, stage: Stage, only: set[str] | None) -> Iterator[Scene]:
-        topology = stages.with_guests(stage) if stage.layout == "keys in the guest" else stages.topology(stage)
+        lab = self._lab_for(stage)
         with contextlib.ExitStack() as stack:
-            lab = stack.enter_context(rig.running(topology, self._backend, self._progress))
             client = stack.enter_context(lab.client())
-            lab.system.stop(SERVER, "follower")  # it would take processor time, and rebuild the link
             if stage.capacity and not stage.is_declared:
                 _forget_capacity(client, stage)
             backend = self.findings.backend = client.get(path_of("nodes", NODES[1]))["backend"]
@@ -58,6 +63,19 @@ class InLab:
 
             ordered = sorted(built, key=lambda name: name != CLEAR)
             yield Scene({name: self._path(*built[name], stage) for name in ordered}, lambda: client, prepare)
+
+    def _lab_for(self, stage: Stage) -> Lab:
+        """Starting a lab takes longer than most cases, so the last one is changed if it can be."""
+        topology = stages.with_guests(stage) if stage.layout == "keys in the guest" else stages.topology(stage)
+        if self._standing and self._standing[0].can_grow_into(stage):
+            lab = self._standing[1]
+            lab.change(topology, rig.START_TIMEOUT, self._progress)
+        else:
+            self.close()
+            lab = self._takedown.enter_context(rig.running(topology, self._backend, self._progress))
+            lab.system.stop(SERVER, "follower")  # it would take processor time, and rebuild the link
+        self._standing = stage, lab
+        return lab
 
     def _is_there(self, name: str) -> bool:
         if (vpn := baselines.VPNS.get(name)) is None:

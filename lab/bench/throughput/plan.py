@@ -31,6 +31,10 @@ class Stage(Record):
     capacity: int | None = None
     is_declared: bool = False  # whether the nodes know the capacity, and so shape to it
 
+    def can_grow_into(self, other: "Stage") -> bool:
+        """Whether a lab for this stage would serve `other` with nothing left over."""
+        return (self.mtu, self.layout) == (other.mtu, other.layout) and self.slices <= other.slices
+
 
 class Case(Record):
     sweep: Sweep

@@ -1,5 +1,6 @@
 """From options to a report, on the site that they call for."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -24,7 +25,8 @@ def run(options: Options, command: str, server: Callable[[], Client], progress: 
     settings = Describe(numa=options.numa, cpus=options.cpus, congestion_control=options.congestion)
     if options.is_in_lab:
         pinning.pin_process(options.numa, options.cpus)
-        return measure(InLab(options.backend, settings, progress), wishes, command, progress)
+        with contextlib.closing(InLab(options.backend, settings, progress)) as lab:
+            return measure(lab, wishes, command, progress)
 
     def secret() -> Secret:
         if not options.secret_file:
