@@ -26,6 +26,8 @@ from pqslice.controller.settings import API_PORT, NODE_PORT, Settings, host_and_
 log = logging.getLogger(__name__)
 
 STORE_START_TIMEOUT = 60
+# Longer than clients and proxies keep an idle connection, or their next request would cross our close.
+SECONDS_TO_KEEP_ALIVE = 75
 
 
 class _Http(uvicorn.Server):
@@ -92,6 +94,7 @@ def _http_config(app: FastAPI, certificate: Path | None = None, key: Path | None
         ws="none",
         server_header=False,
         proxy_headers=False,
+        timeout_keep_alive=SECONDS_TO_KEEP_ALIVE,
         ssl_certfile=certificate,
         ssl_keyfile=key,
     )

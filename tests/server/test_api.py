@@ -7,9 +7,12 @@ from pathlib import Path
 
 import httpx
 import pytest
+from fastapi import FastAPI
 from prometheus_client.parser import text_string_to_metric_families
 from support import eventually
 from support.fabric import pair
+
+from pqslice.controller.server import main
 
 pytestmark = pytest.mark.system
 
@@ -135,6 +138,10 @@ def test_fifty_writers_never_overbook_or_share(server):
         == 40
     )
     assert len({address for tunnel in status["tunnels"] for address in tunnel["addresses"]}) == 80
+
+
+def test_a_client_gives_up_an_idle_connection_well_before_the_server_does():
+    assert main._http_config(FastAPI()).timeout_keep_alive > 2 * httpx.Limits().keepalive_expiry
 
 
 def test_every_route_needs_a_token_and_writes_need_the_role(server):
