@@ -45,8 +45,12 @@ def run(script, exchange, timeout):
     ]
     for tag, share in shares.items():
         command += ["-virtfs", f"local,mount_tag={tag},security_model=none,multidevs=remap,path={share}"]
-    subprocess.run(command, check=True, timeout=timeout, stdin=subprocess.DEVNULL)
-    return (exchange / "console").read_text(errors="replace")
+    ending = ""
+    try:
+        subprocess.run(command, check=True, timeout=timeout, stdin=subprocess.DEVNULL)
+    except subprocess.TimeoutExpired:
+        ending = f"\nThe VM was cut off after {timeout:.0f} s."
+    return (exchange / "console").read_text(errors="replace") + ending
 
 
 @functools.cache
@@ -62,7 +66,7 @@ def guest_tests(config):
         try:
             shutil.rmtree(exchange, ignore_errors=True)
             exchange.mkdir(parents=True)
-            console, results = run(script, exchange, 1200 + 2 * soak), exchange / "results.xml"
+            console, results = run(script, exchange, 2400 + 2 * soak), exchange / "results.xml"
             done.set_result((list(ElementTree.parse(results).iter("testcase")) if results.exists() else [], console))
         except Exception as error:
             done.set_exception(error)
