@@ -45,12 +45,14 @@ def run(script, exchange, timeout):
     ]
     for tag, share in shares.items():
         command += ["-virtfs", f"local,mount_tag={tag},security_model=none,multidevs=remap,path={share}"]
-    ending = ""
+    console = exchange / "console"
     try:
         subprocess.run(command, check=True, timeout=timeout, stdin=subprocess.DEVNULL)
     except subprocess.TimeoutExpired:
-        ending = f"\nThe VM was cut off after {timeout:.0f} s."
-    return (exchange / "console").read_text(errors="replace") + ending
+        raise TimeoutError(
+            f"the VM was cut off after {timeout:.0f} s:\n{console.read_text(errors='replace')}"
+        ) from None
+    return console.read_text(errors="replace")
 
 
 @functools.cache
@@ -66,7 +68,7 @@ def guest_tests(config):
         try:
             shutil.rmtree(exchange, ignore_errors=True)
             exchange.mkdir(parents=True)
-            console, results = run(script, exchange, 2400 + 2 * soak), exchange / "results.xml"
+            console, results = run(script, exchange, 1200 + 2 * soak), exchange / "results.xml"
             done.set_result((list(ElementTree.parse(results).iter("testcase")) if results.exists() else [], console))
         except Exception as error:
             done.set_exception(error)

@@ -1,4 +1,4 @@
-"""The site on this machine: a lab for each stage, with the baselines beside it."""
+"""The site on this machine: a lab that grows from stage to stage where it can, with the baselines beside it."""
 
 import contextlib
 from collections.abc import Iterator
