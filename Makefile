@@ -1,5 +1,7 @@
 BIN := .venv/bin
 export PATH := $(CURDIR)/build/rust/bin:$(CURDIR)/build/node/bin:$(PATH):/usr/sbin:/sbin:$(HOME)/.cargo/bin
+# The tests start hundreds of Python processes, and each would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)")
 ENGINE := --manifest-path dpu/engine/Cargo.toml
 NPM := npm --prefix controller/dashboard --silent
@@ -13,13 +15,14 @@ setup:
 demo: setup
 	@$(AS_ROOT) scripts/demo.sh
 
-# The VM's files are made beside the linters. Should that fail, pytest tries again and says why.
+# The VM's kernel is made beside the linters. Should that fail, pytest tries again and says why.
 test: test-setup
-	tests/vm/prepare.sh $(CURDIR)/build/vm & trap wait EXIT; \
+	tests/vm/user_mode_kernel.sh $(CURDIR)/build/user_mode_kernel & trap wait EXIT; \
 		$(MAKE) --no-print-directory lint cross && cargo test $(ENGINE) --locked --quiet
-	$(AS_ROOT) $(BIN)/pytest
+	$(AS_ROOT) $(BIN)/pytest -m quiet
+	$(AS_ROOT) $(BIN)/pytest -m "not quiet" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-# The production guide under real systemd, in the VM. It takes too long to be part of `test`.
+# The production guide under real systemd, on Debian's own kernel in QEMU. It takes too long to be part of `test`.
 test-systemd: test-setup
 	PYTHONPATH=tests $(BIN)/python tests/vm/run_two_machines.py
 

@@ -8,14 +8,9 @@ stamp=$(sha256sum <"$0")$prefix
 [[ $(cat "$prefix/stamp" 2>/dev/null) == "$stamp" ]] && exit
 echo "building strongSwan 6 in $prefix (about two minutes)" >&2
 work=$prefix/work
-rm -rf "$work" && mkdir -p "$work/lists/partial" && cd "$work"
+rm -rf "$work" && mkdir -p "$work" && cd "$work"
 
-signed="[signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]"
-cat >sources.list <<END
-deb-src $signed http://deb.debian.org/debian trixie main
-deb-src $signed http://deb.debian.org/debian-security trixie-security main
-END
-source "$here/private_apt.sh"
+APT_TYPE=deb-src source "$here/private_apt.sh" trixie trixie-security
 apt-get "${private[@]}" -qq source --download-only strongswan >/dev/null
 dpkg-source --no-check -q -x strongswan_*.dsc source # apt has checked it; this applies Debian's security patches
 cd source

@@ -1,7 +1,11 @@
+import contextlib
 import os
+import socket
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from pqslice.controller.settings import API_PORT
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -18,19 +22,19 @@ def pytest_addoption(parser):
     parser.addoption("--seed", type=int, default=1, help="of the chaos run")
 
 
+def pytest_configure(config):
+    """Keeps the usual port busy. One lab would take it while another's server, which had it, is stopped."""
+    if config.getoption("numprocesses", None):
+        with contextlib.suppress(OSError):
+            config.add_cleanup(socket.create_server(("127.0.0.1", API_PORT)).close)
+
+
 def pytest_collection_modifyitems(items):
-    """First what needs a quiet machine. The VM then runs beside the rest, most of which only waits."""
-
-    def turn(item):
-        return 0 if item.get_closest_marker("quiet") else 2 if item.get_closest_marker("in_vm") else 1
-
-    items.sort(key=turn)
+    """The longest files go first, so that the workers finish together."""
+    slow, system = ({item.path for item in items if item.get_closest_marker(name)} for name in ("slow", "system"))
+    items.sort(key=lambda item: (item.path not in slow, item.path not in system))
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("system") and os.geteuid() != 0:
         pytest.fail("this test needs root; `make quick` leaves such tests out")
-    if item.session.items[-1].get_closest_marker("in_vm") and not item.get_closest_marker("quiet"):
-        from support import vm
-
-        vm.guest_tests(item.config)

@@ -6,7 +6,7 @@ from ipaddress import ip_address, ip_network
 from pathlib import Path
 
 import pytest
-from support import vm
+from support import ROOT
 
 from pqslice.common.secret import Secret
 from pqslice.dpu.backend import Route, Site, Tunnel
@@ -28,7 +28,8 @@ def parts(raw, body_size):
 
 
 def assert_same(message, command, tmp_path):
-    ip = vm.prepared() / "iproute2/bin/ip"
+    subprocess.run([ROOT / "tests/support/newer_iproute2.sh", ROOT / "build/iproute2"], check=True)
+    ip = ROOT / "build/iproute2/bin/ip"
     assert "iproute2-6.15" in subprocess.check_output([ip, "-V"], text=True)
     trace = ["strace", "-e", "sendmsg", "-e", "write=all", "-o", tmp_path / "trace"]
     subprocess.run(["unshare", "--net", *trace, ip, "xfrm", *command.split()], capture_output=True)

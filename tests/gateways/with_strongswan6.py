@@ -1,10 +1,9 @@
 """`make test-gateways`: ML-KEM against strongSwan 6, what takes real time, and the kernel's ESP in the VM."""
 
 import json
-import sys
 
 import pytest
-from support import ROOT, eventually, pqslice, vm
+from support import eventually, pqslice, vm
 from support.fabric import Fabric, unique_name
 from support.gateways import CHARON_6, DEBIANS_CHARON, Link, no_plaintext, slice_with, vici_request
 
@@ -162,11 +161,5 @@ def test_an_older_strongswan_on_our_side_is_named(fabric, tmp_path):
 
 @pytest.mark.timeout(0)
 def test_in_the_kernel(tmp_path):
-    tests = ROOT / "tests/vm/guest/gateways_in_the_kernel.py"
-    options = (
-        f"-v --tb=short --color=no -p no:cacheprovider -p pytest_timeout --timeout=900 --confcutdir={tests.parent}"
-    )
-    settings = f"PYTHONPATH=tests PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PQSLICE_CHARON={CHARON_6}"
-    script = f"{settings} {sys.executable} -m pytest {options} {tests} >/run/exchange/results 2>&1"
-    vm.run(f"{script}; echo $? >/run/exchange/status", tmp_path, 1800)
-    assert (tmp_path / "status").read_text() == "0\n", (tmp_path / "results").read_text()
+    console = vm.run_tests([vm.GUEST / "gateways_in_the_kernel.py"], tmp_path, PQSLICE_CHARON=CHARON_6)
+    assert (tmp_path / "status").read_text() == "0\n", console

@@ -7,16 +7,16 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PQSLICE = str(Path(sysconfig.get_path("scripts"), "pqslice"))
-EMULATED = Path("/run/exchange/script").exists()
+IN_VM = Path("/run/exchange/script").exists()
 # Only a bound on how long a failure takes.
-PATIENCE = 90 if EMULATED else 40
+PATIENCE = 90 if IN_VM else 40
 
 
 def eventually(condition, what=None):
     deadline = time.monotonic() + PATIENCE
     while not (result := condition()):
         assert time.monotonic() < deadline, what() if what else "it never became true"
-        time.sleep(PATIENCE / 400 * (5 if EMULATED else 1))
+        time.sleep(PATIENCE / 400)
     return result
 
 

@@ -7,11 +7,11 @@ import signal
 import time
 
 from pqslice.lab.wiring import NETWORK, interface_for
-from support import EMULATED, eventually, holdings
+from support import eventually, holdings
 from support.fabric import pair
 from support.traffic import CANARY, Stream, Tap, Wire
 
-PER_SECOND = 10 if EMULATED else 100
+PER_SECOND = 100
 
 
 class Chaos:

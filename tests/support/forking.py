@@ -1,4 +1,4 @@
-"""In the VM, a lab's pqslice commands are forked from one that has done the importing, which takes 15 s there."""
+"""In the VM, a lab's pqslice commands are forked from one that has done the importing, which is slow there."""
 
 import ctypes
 import multiprocessing

@@ -3,9 +3,8 @@
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 [[ -x $1/tshark ]] && exit
-rm -rf "$1" && mkdir -p "$1"/{lists/partial,debs/partial,tree} && cd "$1"
-echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian trixie main" >sources.list
-source "$here/../../scripts/private_apt.sh"
+rm -rf "$1" && mkdir -p "$1"/{debs/partial,tree} && cd "$1"
+source "$here/../../scripts/private_apt.sh" trixie
 private+=(-o "Dir::Cache=$PWD" -o "Dir::Cache::Archives=$PWD/debs" -o Debug::NoLocking=1)
 apt-get "${private[@]}" -qq install --download-only --no-install-recommends tshark >/dev/null
 for package in debs/*.deb; do dpkg-deb -x "$package" tree; done

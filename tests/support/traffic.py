@@ -9,7 +9,7 @@ import threading
 import time
 from collections import defaultdict
 
-from support import EMULATED, PATIENCE, eventually
+from support import PATIENCE, eventually
 
 EVERYTHING = 3
 ETHERTYPE = 0x88B7
@@ -139,7 +139,7 @@ class Transfer:
     def _send(self):
         dice = random.Random(1)
         while not self._is_over:
-            self._near.sendall(block := CANARY + dice.randbytes(50_000 // (10 if EMULATED else 1)))
+            self._near.sendall(block := CANARY + dice.randbytes(50_000))
             self._sent.update(block)
             self._returned.update(self._read(len(block)))
             self.count += 1

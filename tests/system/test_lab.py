@@ -15,13 +15,16 @@ from support import PQSLICE, ROOT, eventually
 from support.fabric import Fabric, unique_name
 
 from pqslice.controller.client import LABS
+from pqslice.lab.system import NAMESPACES
 
 pytestmark = pytest.mark.system
 
 
 def machine():
-    commands = ["ip -brief link", "ip -brief address", "ip route", "ip netns", "cat /proc/sys/net/ipv4/ip_forward"]
-    return [subprocess.check_output(command.split()) for command in commands]
+    commands = ["ip -brief link", "ip -brief address", "ip route", "cat /proc/sys/net/ipv4/ip_forward"]
+    of_another_worker = re.compile(rf"\bt(?!{os.getpid()}-)\d+-\d")
+    namespaces = {each.name for each in NAMESPACES.glob("*") if not of_another_worker.search(each.name)}
+    return namespaces, [subprocess.check_output(command.split()) for command in commands]
 
 
 @pytest.fixture

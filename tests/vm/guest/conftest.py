@@ -9,7 +9,6 @@ def pytest_configure():
         "these tests change the machine; tests/vm/test_in_vm.py runs them in a VM"
     )
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    subprocess.run(["modprobe", "tun"], check=True)  # there is no udev to offer it
     forking.install()
 
 

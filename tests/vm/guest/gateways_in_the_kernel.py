@@ -92,7 +92,7 @@ def test_offload_is_reported_as_read_back_and_given_up_when_the_card_is_full(fab
     """netdevsim takes SAs, but neither encrypts nor carries traffic."""
     _, blue = links
     fabric.lab.stop("b", "gateways", kill=False)
-    fabric.run("b", "sh", "-ec", "modprobe netdevsim; echo 7 1 >/sys/bus/netdevsim/new_device")
+    fabric.run("b", "sh", "-ec", "echo 7 1 >/sys/bus/netdevsim/new_device")
     card = fabric.run("b", "ls", "/sys/bus/netdevsim/devices/netdevsim7/net").strip()
     fabric.system.ip(
         "b",

@@ -27,7 +27,7 @@ def sh(command):
 
 @pytest.fixture(scope="module")
 def uplink():
-    sh("modprobe netdevsim && echo 1 1 >/sys/bus/netdevsim/new_device")
+    sh("echo 1 1 >/sys/bus/netdevsim/new_device")
     (name,) = (each.name for each in Path("/sys/bus/netdevsim/devices/netdevsim1/net").iterdir())
     sh(f"ip address add {LOCAL}/24 dev {name} && ip link set {name} up")
     return name

@@ -1,7 +1,6 @@
 """Two kernel nodes, which are OVN chassis first, then lose their VXLAN port, and at last are taken apart."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -78,7 +77,6 @@ def test_uninstall_leaves_the_kernel_and_ovn_as_they_were(fabric):
 def test_a_controller_on_a_simulated_card_takes_a_vf_and_keeps_the_spare_ones_down(fabric, nbctl):
     """The node's uplink is a veth, so its address moves to the card. The card carries no traffic."""
     namespace = fabric.system.namespace("b")
-    subprocess.run(["modprobe", "netdevsim"], check=True)
     run_in(namespace, lambda: Path("/sys/bus/netdevsim/new_device").write_text("2 1"))
     fabric.system.ip("b", ["link set eth0 name card0", "address add 192.0.2.22/24 dev card0", "link set card0 up"])
     fabric.run("b", PQSLICE, "dpu", "setup", "--uplink=card0", "--vfs=3")
