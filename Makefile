@@ -6,8 +6,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH
 ENGINE := --manifest-path dpu/engine/Cargo.toml
 NPM := npm --prefix controller/dashboard --silent
 
-.PHONY: setup demo test test-systemd test-gateways quick lint cross lock test-setup
-.NOTPARALLEL:
+.PHONY: setup demo test test-systemd test-gateways quick lint lint-engine test-engine cross vm-kernel lock test-setup test-tools
 
 setup:
 	@scripts/setup.sh run
@@ -15,10 +14,8 @@ setup:
 demo: setup
 	@$(AS_ROOT) scripts/demo.sh
 
-# The VM's kernel is made beside the linters. Should that fail, pytest tries again and says why.
-test: test-setup
-	tests/vm/user_mode_kernel.sh $(CURDIR)/build/user_mode_kernel & trap wait EXIT; \
-		$(MAKE) --no-print-directory lint cross && cargo test $(ENGINE) --locked --quiet
+test: test-tools
+	@$(MAKE) --no-print-directory --jobs=3 lint test-engine cross vm-kernel
 	$(AS_ROOT) $(BIN)/pytest -m quiet
 	$(AS_ROOT) $(BIN)/pytest -m "not quiet" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
@@ -35,19 +32,24 @@ test-gateways: test-setup
 quick: lint
 	$(BIN)/pytest -q -m "not system and not slow"
 
-lint: test-setup
+lint: test-setup lint-engine
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/python -m pqslice.controller.server.api.app | $(NPM) run types
 	$(NPM) run lint
+
+lint-engine: test-tools
 	cargo fmt $(ENGINE) --check
 	cargo fmt --manifest-path dpu/engine/fuzz/Cargo.toml --check
 	cargo clippy $(ENGINE) --locked --quiet --all-targets -- -D warnings
 
+test-engine: test-tools
+	cargo test $(ENGINE) --locked --quiet
+
 # The engine for a DPU's Arm cores. Only rustup has the standard library for another architecture.
-cross: test-setup
+cross: test-tools
 ifneq ($(shell PATH="$(PATH)" command -v rustup),)
 	rustup --quiet target add aarch64-unknown-linux-gnu
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
@@ -56,8 +58,14 @@ else
 	@echo "no rustup, so the engine is not cross-compiled" >&2
 endif
 
-test-setup:
+vm-kernel: test-tools
+	@tests/vm/user_mode_kernel.sh $(CURDIR)/build/user_mode_kernel
+
+test-setup: test-tools
 	@scripts/setup.sh test
+
+test-tools:
+	@scripts/setup.sh test tools
 
 # Moves every Python dependency to its newest allowed version.
 lock:

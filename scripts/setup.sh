@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what is missing and builds .venv. Usage: setup.sh [run|test]
+# Installs what is missing and builds .venv. Usage: setup.sh [run|test] [tools]; `tools` stops before the build.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 purpose=${1:-run}
@@ -67,14 +67,19 @@ ensure_rust() {
     rust_is_recent || fail "Rust $OLDEST_RUST or later is needed; get it from https://rustup.rs"
 }
 
+python_is_recent() { "$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; }
+
+# The distribution's Python comes first: it gets security updates, and is faster than one built with default options.
 ensure_venv() {
     [[ -x .venv/bin/pip ]] && return
-    python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
-    if python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-        python3 -m venv .venv
+    local python=${PYTHON:-/usr/bin/python3}
+    python_is_recent "$python" || python=${PYTHON:-python3}
+    "$python" -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
+    if python_is_recent "$python"; then
+        "$python" -m venv .venv
     else
         say "Python 3.11 or later is needed; getting one through uv"
-        python3 -m venv build/uv
+        "$python" -m venv build/uv
         build/uv/bin/pip install -q uv
         build/uv/bin/uv venv -q --seed --python 3.11 .venv
     fi
@@ -118,6 +123,7 @@ install_package() {
 
 install_missing_tools
 ensure_rust
+[[ ${2:-} != tools ]] || exit 0
 ensure_venv
 ensure_node
 install_package

@@ -1,17 +1,15 @@
 """Seeded faults on a running fabric, under numbered frames, with the underlay watched."""
 
 import contextlib
-import os
 import random
-import signal
 import time
 
 from pqslice.lab.wiring import NETWORK, interface_for
-from support import eventually, holdings
+from support import IN_VM, eventually, holdings
 from support.fabric import pair
 from support.traffic import CANARY, Stream, Tap, Wire
 
-PER_SECOND = 100
+PER_SECOND = 20 if IN_VM else 100
 
 
 class Chaos:
@@ -39,13 +37,6 @@ class Chaos:
         api.post("/rekey").raise_for_status()
         time.sleep(self.dice.uniform(0, 0.03))
 
-    @contextlib.contextmanager
-    def paused(self, place, process):
-        pid = self.fabric.system.pid(place, process)
-        os.kill(pid, signal.SIGSTOP)
-        yield
-        os.kill(pid, signal.SIGCONT)
-
     def restart(self, target, process):
         self.fabric.lab.stop(target, process, kill=True)
         self.hold_on()
@@ -55,7 +46,7 @@ class Chaos:
         self.restart(node, "controller")
 
     def pause_controller(self, node):
-        with self.paused(node, "controller"):
+        with self.fabric.paused(node, "controller"):
             self.change_slices()
             self.hold_on()
 
@@ -63,7 +54,7 @@ class Chaos:
         self.restart(self.dice.choice(self.servers), None)
 
     def pause_server(self, _):
-        with self.paused(f"@{self.dice.choice(self.servers)}", "server"):
+        with self.fabric.paused(f"@{self.dice.choice(self.servers)}", "server"):
             self.hold_on()
 
     def partition_control(self, node):
@@ -79,7 +70,7 @@ class Chaos:
         return [node]
 
     def pause_engine(self, node):
-        with self.paused(node, "engine"):
+        with self.fabric.paused(node, "engine"):
             self.change_slices()
             self.hold_on()
         return [node]
@@ -89,7 +80,7 @@ class Chaos:
         return [node]
 
     def pause_ovs(self, node):
-        with self.paused(node, "ovs"):
+        with self.fabric.paused(node, "ovs"):
             self.change_slices()
             self.hold_on()
         return [node]

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import signal
 import socket
 
 import httpx
@@ -116,6 +117,15 @@ class Fabric:
 
     def run(self, target, *command, **options):
         return self.system.run(self.lab.place_of(target), *command, **options)
+
+    @contextlib.contextmanager
+    def paused(self, place, process):
+        pid = self.system.pid(place, process)
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
 
     def pings(self, target, address, *options):
         return " 0% packet loss" in self.run(

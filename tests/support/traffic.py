@@ -9,7 +9,7 @@ import threading
 import time
 from collections import defaultdict
 
-from support import PATIENCE, eventually
+from support import IN_VM, PATIENCE, eventually
 
 EVERYTHING = 3
 ETHERTYPE = 0x88B7
@@ -24,6 +24,13 @@ def frame(payload, to="ff:ff:ff:ff:ff:ff", source="02:00:00:00:00:01"):
     )
 
 
+def _without_ciphertext(raw):
+    """User-mode Linux may need a mapping for each page, so Linux's default limit ends a process at about 250 MB."""
+    protocol, body = (raw[20:21], raw[54:58]) if raw[12:14] == b"\x86\xdd" else (raw[23:24], raw[34:38])
+    is_esp = protocol == b"\x32" or (protocol == b"\x11" and body == struct.pack("!HH", ESP_PORT, ESP_PORT))
+    return raw[:80] if is_esp and CANARY not in raw else raw
+
+
 class Tap:
     """Keeps every frame that arrives on an interface, or on any of a namespace's."""
 
@@ -34,7 +41,7 @@ class Tap:
         if interface:
             self.socket.bind((interface, EVERYTHING))
         self._take_losses()  # until now it had the default buffer, which one round of probes can fill
-        self._frames = []
+        self._frames, self._is_frugal = [], IN_VM and not interface
 
     def _take_losses(self):
         """Since the last call."""
@@ -55,7 +62,7 @@ class Tap:
             while True:
                 raw, (_, _, kind, *_) = self.socket.recvfrom(1 << 16, socket.MSG_DONTWAIT)
                 if kind != socket.PACKET_OUTGOING:
-                    self._frames.append(raw)
+                    self._frames.append(_without_ciphertext(raw) if self._is_frugal else raw)
         assert self._take_losses() == 0, "the tap overflowed"
         return self._frames
 
@@ -139,7 +146,7 @@ class Transfer:
     def _send(self):
         dice = random.Random(1)
         while not self._is_over:
-            self._near.sendall(block := CANARY + dice.randbytes(50_000))
+            self._near.sendall(block := CANARY + dice.randbytes(5_000 if IN_VM else 50_000))
             self._sent.update(block)
             self._returned.update(self._read(len(block)))
             self.count += 1

@@ -111,8 +111,10 @@ def test_unchecked_tenants_keep_their_tags_and_still_cannot_reach_the_node(fabri
         with pytest.raises(BlockingIOError):
             node.recv(99, socket.MSG_DONTWAIT)
         assert not any(each[6:12].hex(":") == port_mac for each in one.frames)
-        fabric.run("a", "nft", "delete", "table", "netdev", "pqslice")  # the control
-        knock()
+        fabric.was_damaged = True
+        with fabric.paused("a", "controller"):  # which would put the table back
+            fabric.run("a", "nft", "delete", "table", "netdev", "pqslice")  # the control
+            knock()
         assert node.recv(99, socket.MSG_DONTWAIT) == CANARY
     fabric.write("DELETE", "/slices/open")
 
