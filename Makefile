@@ -4,9 +4,12 @@ export PATH := $(CURDIR)/build/rust/bin:$(CURDIR)/build/node/bin:$(PATH):/usr/sb
 unexport PYTHONDONTWRITEBYTECODE
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)")
 ENGINE := --manifest-path dpu/engine/Cargo.toml
+# Checks of the engine take the processor time that the set-up leaves. Neither can use make's job server.
+CARGO := MAKEFLAGS= CARGO_PROFILE_DEV_DEBUG=false nice -n19 cargo
 NPM := npm --prefix controller/dashboard --silent
 
-.PHONY: setup demo test test-systemd test-gateways quick lint lint-engine test-engine cross vm-kernel lock test-setup test-tools
+.PHONY: setup demo test test-systemd test-gateways quick lock
+.PHONY: lint lint-engine test-engine cross vm-kernel test-setup test-tools
 
 setup:
 	@scripts/setup.sh run
@@ -15,7 +18,7 @@ demo: setup
 	@$(AS_ROOT) scripts/demo.sh
 
 test: test-tools
-	@$(MAKE) --no-print-directory --jobs=3 lint test-engine cross vm-kernel
+	@$(MAKE) --no-print-directory --jobs lint test-engine cross vm-kernel
 	$(AS_ROOT) $(BIN)/pytest -m quiet
 	$(AS_ROOT) $(BIN)/pytest -m "not quiet" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
@@ -41,19 +44,19 @@ lint: test-setup lint-engine
 	$(NPM) run lint
 
 lint-engine: test-tools
-	cargo fmt $(ENGINE) --check
-	cargo fmt --manifest-path dpu/engine/fuzz/Cargo.toml --check
-	cargo clippy $(ENGINE) --locked --quiet --all-targets -- -D warnings
+	$(CARGO) fmt $(ENGINE) --check
+	$(CARGO) fmt --manifest-path dpu/engine/fuzz/Cargo.toml --check
+	$(CARGO) clippy $(ENGINE) --locked --quiet --all-targets -- -D warnings
 
 test-engine: test-tools
-	cargo test $(ENGINE) --locked --quiet
+	$(CARGO) test $(ENGINE) --locked --quiet
 
 # The engine for a DPU's Arm cores. Only rustup has the standard library for another architecture.
 cross: test-tools
 ifneq ($(shell PATH="$(PATH)" command -v rustup),)
 	rustup --quiet target add aarch64-unknown-linux-gnu
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
-		cargo build $(ENGINE) --locked --quiet --target aarch64-unknown-linux-gnu
+		$(CARGO) build $(ENGINE) --locked --quiet --target aarch64-unknown-linux-gnu
 else
 	@echo "no rustup, so the engine is not cross-compiled" >&2
 endif
@@ -62,7 +65,7 @@ vm-kernel: test-tools
 	@tests/vm/user_mode_kernel.sh $(CURDIR)/build/user_mode_kernel
 
 test-setup: test-tools
-	@scripts/setup.sh test
+	@MAKEFLAGS= scripts/setup.sh test
 
 test-tools:
 	@scripts/setup.sh test tools
