@@ -152,5 +152,9 @@ def no_plaintext(fabric):
 
 def charons_of(fabric, node):
     """The processes under its gateway daemon."""
-    daemon = fabric.system.pid(node, "gateways")
-    return [int(each) for each in Path(f"/proc/{daemon}/task/{daemon}/children").read_text().split()]
+    daemon, found = fabric.system.pid(node, "gateways"), []
+    for status in Path("/proc").glob("[0-9]*/status"):  # the VM's kernel does not list a process's children
+        with contextlib.suppress(OSError):
+            if f"\nPPid:\t{daemon}\n" in status.read_text(errors="replace"):
+                found.append(int(status.parent.name))
+    return found
