@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/build/rust/bin:$(CURDIR)/build/node/bin:$(PATH):/usr/sb
 unexport PYTHONDONTWRITEBYTECODE
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)")
 ENGINE := --manifest-path dpu/engine/Cargo.toml
-# Checks of the engine take the processor time that the set-up leaves. Neither can use make's job server.
+# The engine's checks take the processor time that the set-up leaves. Given MAKEFLAGS, cargo warns of a lost job server.
 CARGO := MAKEFLAGS= CARGO_PROFILE_DEV_DEBUG=false nice -n19 cargo
 NPM := npm --prefix controller/dashboard --silent
 

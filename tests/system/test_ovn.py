@@ -1,8 +1,5 @@
 """Real OVN on three chassis. The tests build on each other, as an operator's day does."""
 
-import contextlib
-import os
-import signal
 import subprocess
 
 import pytest
@@ -33,15 +30,6 @@ def tunnels(fabric):
 
 def labels(fabric, node):
     return fabric.run(node, "ovs-vsctl", "get", "Open_vSwitch", ".", "external_ids")
-
-
-@contextlib.contextmanager
-def paused(fabric, place, process):
-    os.kill(pid := fabric.system.pid(place, process), signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def test_a_declared_and_a_marked_switch_become_slices_with_their_own_keys(fabric, nbctl):
@@ -119,7 +107,7 @@ def test_tunnels_follow_a_port_to_a_third_chassis(fabric, nbctl):
 def test_a_lost_localnet_port_leaks_nothing_and_comes_back(fabric, nbctl):
     localnet = fabric.api.get("/slices/red").json()["status"]["ovn"]["localnet"]
     with nbctl.watching():
-        with paused(fabric, "@server", "server"):
+        with fabric.paused("@server", "server"):
             nbctl(f"lsp-del {localnet}")
             assert nbctl.is_stopped_by_the_fence("red1", "a", "red2")
         nbctl.until_pings("red1", "red2")
@@ -127,7 +115,7 @@ def test_a_lost_localnet_port_leaks_nothing_and_comes_back(fabric, nbctl):
 
 def test_a_lost_mapping_leaks_nothing_but_would_without_the_fence(fabric, nbctl):
     fabric.was_damaged = True
-    with paused(fabric, "a", "controller"):
+    with fabric.paused("a", "controller"):
         with nbctl.watching():
             fabric.run(
                 "a", "ovs-vsctl", "set", "Open_vSwitch", ".", "external_ids:ovn-bridge-mappings=theirs:br-theirs"
@@ -144,7 +132,7 @@ def test_a_lost_mapping_leaks_nothing_but_would_without_the_fence(fabric, nbctl)
 
 def test_a_route_to_an_unmarked_switch_leaks_nothing_from_its_first_packet(fabric, nbctl):
     with nbctl.watching():
-        with paused(fabric, "@server", "server"):
+        with fabric.paused("@server", "server"):
             nbctl.route("grey")
             assert nbctl.is_stopped_by_the_fence("red1", "a", "grey2")
         assert "grey" in str(fabric.until_warned("ovn_unmarked_route")["warnings"])

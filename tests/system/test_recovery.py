@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import os
 import re
 import shutil
-import signal
 import sysconfig
 from pathlib import Path
 
@@ -76,14 +74,8 @@ def test_a_node_comes_back_without_a_server_and_with_fresh_keys(fabric, process)
 
 
 def test_a_dead_peer_shows_before_any_connection_times_out(fabric):
-    pids = [fabric.system.pid("b", each) for each in ("controller", "engine", "ovs")]
-    for pid in pids:
-        os.kill(pid, signal.SIGSTOP)
-    try:
+    with fabric.paused("b", "controller"), fabric.paused("b", "engine"), fabric.paused("b", "ovs"):
         status = fabric.until(lambda now: {each["state"] for each in now["tunnels"]} == {"down"})
-    finally:
-        for pid in pids:
-            os.kill(pid, signal.SIGCONT)
     assert [each["code"] for each in status["warnings"] if each["code"] != "repaired"] == ["path_lost"]
     fabric.until_healthy()
 

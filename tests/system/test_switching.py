@@ -85,6 +85,11 @@ def test_twin_slices_never_hear_each_other(fabric, ends):
         assert not (near.heard(b"red only") or far.heard(b"red only") or ends[1].heard(b"blue only"))
 
 
+def test_allow_adds_sources(fabric, ends):
+    fabric.write("PATCH", "/slices/red", {"endpoints": {"one": {"allow": ["10.0.0.8/29", OTHER]}}})
+    assert [passes(*ends, FORGED[kind]) for kind in ("IPv4", "MAC", "IPv6")] == [True, True, False]
+
+
 def test_unchecked_tenants_keep_their_tags_and_still_cannot_reach_the_node(fabric):
     body = pair(2) | {"name": "open"}
     for endpoint in body["endpoints"].values():
@@ -111,17 +116,13 @@ def test_unchecked_tenants_keep_their_tags_and_still_cannot_reach_the_node(fabri
         with pytest.raises(BlockingIOError):
             node.recv(99, socket.MSG_DONTWAIT)
         assert not any(each[6:12].hex(":") == port_mac for each in one.frames)
+        assert "put right" not in fabric.logs()  # for the tests above too, since this one excuses the fabric
         fabric.was_damaged = True
         with fabric.paused("a", "controller"):  # which would put the table back
             fabric.run("a", "nft", "delete", "table", "netdev", "pqslice")  # the control
             knock()
         assert node.recv(99, socket.MSG_DONTWAIT) == CANARY
     fabric.write("DELETE", "/slices/open")
-
-
-def test_allow_adds_sources(fabric, ends):
-    fabric.write("PATCH", "/slices/red", {"endpoints": {"one": {"allow": ["10.0.0.8/29", OTHER]}}})
-    assert [passes(*ends, FORGED[kind]) for kind in ("IPv4", "MAC", "IPv6")] == [True, True, False]
 
 
 def test_mesh_hub_vlan_and_internal_endpoints_on_a_routed_fabric():
