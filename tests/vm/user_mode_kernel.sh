@@ -28,7 +28,9 @@ build() {
         echo "Linux $version dropped the options above; add what they depend on to $here/kernel.config" >&2
         exit 1
     fi
-    make -s ARCH=um KCFLAGS='-O1 -w' -j"$(nproc)" linux >/dev/null
+    # These only save the compiler's time, most of which goes into reading headers.
+    local haste='-O1 -w -pipe -ftrack-macro-expansion=0 --param=ggc-min-heapsize=500000'
+    make -s ARCH=um KCFLAGS="$haste" -j"$(nproc)" linux >/dev/null
     mkdir -p "${cached%/*}" && cp linux "$cached.$$" && mv "$cached.$$" "$cached"
 }
 
