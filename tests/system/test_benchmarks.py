@@ -31,6 +31,7 @@ def test_the_throughput_benchmark_measures_every_path_and_sees_the_wire():
     # The same lab, after its link was swapped for a slow one.
     assert all(0 < each["slice"]["gbit"]["most"] < 0.2 for each in (link, declared))
     assert rekey["rekeying"]["rekeyed"]["most"] >= 1
+    assert report["sender_sysctls"] == {"net.ipv4.tcp_tso_rtt_log": "14"}
 
 
 def test_the_keying_benchmark_measures_both_and_a_rekey_of_all_loses_nothing():

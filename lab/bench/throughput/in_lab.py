@@ -1,10 +1,12 @@
 """The site on this machine: a lab that grows from stage to stage where it can, with the baselines beside it."""
 
 import contextlib
+import pathlib
 from collections.abc import Iterator
 from ipaddress import ip_interface
 
 from pqslice.common.errors import PqsliceError
+from pqslice.common.namespaces import run_in
 from pqslice.controller.client import Client, path_of
 from pqslice.lab import builder
 from pqslice.lab.bench import rig, wireguard
@@ -19,6 +21,9 @@ from pqslice.lab.bench.throughput.trials import Pair, Path
 from pqslice.lab.lab import Lab
 from pqslice.lab.system import System, run
 from pqslice.lab.wiring import SERVER, Wiring
+
+# Linux halves a slow stream's TSO frames for each 2^N us of its round trip. The default, 9, is too short for OVS.
+SENDER_SYSCTLS = {"net.ipv4.tcp_tso_rtt_log": "14"}
 
 
 class InLab:
@@ -94,10 +99,21 @@ class InLab:
             near, far = ((wiring.tenants | wiring.clients)[f"s{number}/{node}"] for node in NODES)
             sender, receiver = (Meter(system.namespace(each.place)) for each in (near, far))
             sender.describe(self._settings)
+            self.findings.sender_sysctls = run_in(system.namespace(near.place), _tune_sender)
             return Pair(sender, receiver, ip_interface(far.addresses[0]).ip)
 
         watcher = Meter(system.namespace(NODES[0]), wiring.uplinks[NODES[0]])
         return Path([pair(number) for number in range(1, stage.slices + 1)], [(watcher, self._host)])
+
+
+def _tune_sender() -> dict[str, str]:
+    """Returns those that this kernel has, as read back."""
+    taken = {}
+    for key, value in SENDER_SYSCTLS.items():
+        if (file := pathlib.Path("/proc/sys", *key.split("."))).exists():
+            file.write_text(value)
+            taken[key] = file.read_text().strip()
+    return taken
 
 
 def _forget_capacity(client: Client, stage: Stage) -> None:

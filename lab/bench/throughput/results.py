@@ -82,6 +82,7 @@ class Report(Record):
     mtu: int
     seconds: float
     versions: dict[str, str] = {}
+    sender_sysctls: dict[str, str] = {}  # that the lab has set, on every path
     outdated: list[str] = []  # peers that were measured, but against which no target is judged
     missing: list[str] = []
     rows: list[Row]

@@ -23,6 +23,7 @@ class Findings:
     backend: str | None = None
     agents: list[dict[str, str | int]] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
+    sender_sysctls: dict[str, str] = field(default_factory=dict)
     outdated: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
 

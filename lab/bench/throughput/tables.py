@@ -72,6 +72,7 @@ def introduction(report: Report) -> list[str]:
     return [
         *where,
         f"Underlay MTU {report.mtu}" + "".join(f", {each}" for each in software) + ".",
+        *(f"On every path, the sending tenants have {key}={value}." for key, value in report.sender_sysctls.items()),
         f"Medians of interleaved runs of {report.seconds:g} s, then the least and the most. Ratios are run by run.",
         *_about_wire(report.rows),
     ]
