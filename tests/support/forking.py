@@ -2,10 +2,12 @@
 
 import ctypes
 import multiprocessing
+import multiprocessing.connection
 import os
 import socket
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 from pqslice.common.errors import PqsliceError
@@ -15,6 +17,8 @@ from support import PQSLICE
 
 _NEW_MOUNTS, _NEW_NETWORK, _RECURSIVE_SLAVE = 0x20000, 0x40000000, 0x84000
 _context = multiprocessing.get_context("forkserver")
+# Starting a child also reads the exit statuses of the others. If two threads read one, the second gets 255.
+_reaping = threading.Lock()
 
 
 def _become(namespace, arguments, environment, streams, listener):
@@ -45,7 +49,8 @@ def _arguments(command):
 def _fork(lab, place, arguments, environment, streams, listener=None):
     settings = lab.environment(place) | dict(environment)
     child = _context.Process(target=_become, args=(lab.namespace(place), arguments, settings, streams, listener))
-    child.start()
+    with _reaping:
+        child.start()
     return child
 
 
@@ -59,7 +64,10 @@ def install():
         with tempfile.TemporaryDirectory() as scratch:
             streams = [Path(scratch, name) for name in ("in", "out", "err")]
             streams[0].write_text(stdin)
-            (child := _fork(lab, place, arguments, {}, streams)).join()
+            child = _fork(lab, place, arguments, {}, streams)
+            multiprocessing.connection.wait([child.sentinel])
+            with _reaping:
+                child.join()
             if check and child.exitcode:
                 raise PqsliceError(f"{arguments} failed: {streams[2].read_text()}")
             return streams[1].read_text()
