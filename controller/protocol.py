@@ -164,7 +164,7 @@ class Intent(Sliced):
     ports: Ports = Field(default_factory=Ports)
     servers: list[str] = []
     roots: list[str] = []  # the old and the new in PEM, while the CA changes
-    fence: Fence | None = None  # on every OVN chassis, while any slice has a logical switch
+    fence: Fence | None = None  # on every node, while any slice has a logical switch
     uplink_capacity: int | None = None
     peers: dict[Name, Peer] = {}
     guests: list[Guest] = []  # on a steering node, which gets no slices
@@ -181,6 +181,7 @@ class Facts(Record):
     vfs: Annotated[list[PortName], Field(max_length=4096)] = []
     max_tunnels: int | None = None
     chassis: Annotated[str, Field(max_length=255)] | None = None  # its name in OVN
+    unfenced: Annotated[str, Field(max_length=500)] = ""  # why that chassis could send a slice's frames in clear
 
 
 class Trouble(Record):

@@ -112,6 +112,7 @@ class TunnelState:
     traffic: Mapping[str, int] = field(default_factory=dict)
     drops: Mapping[str, int] = field(default_factory=dict)
     heard_from: str | None = None  # a roaming peer's address and port
+    vni: int | None = None  # where the backend knows it
 
 
 @dataclass(frozen=True)

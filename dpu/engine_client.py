@@ -162,4 +162,5 @@ def _tunnel(entry: dict[str, Any]) -> TunnelState:
         traffic={f"{way}_{unit}": count for way, volume in ways.items() for unit, count in volume.items()},
         drops=entry["drops"],
         heard_from=entry.get("heard_from"),
+        vni=entry["settings"]["vni"],
     )

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import dataclasses
+import errno
 import socket
 import sys
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from ipaddress import IPv4Interface, IPv6Interface, ip_interface, ip_network
 from typing import Any
@@ -46,12 +47,17 @@ class Link:
     our_addresses: frozenset[Interface] = frozenset()
 
 
+class Gone(PqsliceError):
+    """The interface was deleted meanwhile."""
+
+
 @contextlib.contextmanager
 def _doing(what: str) -> Iterator[None]:
     try:
         yield
     except NetlinkError as error:
-        raise PqsliceError(f"cannot {what}: {error.args[-1]}") from None
+        kind = Gone if error.code == errno.ENODEV else PqsliceError
+        raise kind(f"cannot {what}: {error.args[-1]}") from None
 
 
 class Links:
@@ -149,6 +155,13 @@ class Links:
         if up != link.up:
             with _doing(f"set {link.name} {'up' if up else 'down'}"):
                 await self._netlink.link("set", index=link.index, state="up" if up else "down")
+
+    async def set_down(self, names: Iterable[str]) -> None:
+        """Of those that exist."""
+        links = await self.all()
+        for name in links.keys() & set(names):
+            with contextlib.suppress(Gone):
+                await self.set(links[name], up=False)
 
     async def place_addresses(self, link: Link, wanted: Collection[Interface], for_tunnels: bool = False) -> None:
         """Tunnel addresses get no route, and are kept from being the source of the node's own traffic."""

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pqslice.common.errors import PqsliceError
 from pqslice.common.tasks import Changes
@@ -13,12 +13,15 @@ from pqslice.ovs import ovsdb
 from pqslice.ovs.ovsdb import Row, as_dict, as_list, to_map
 
 BRIDGE = "pqs-br"
+KERNEL_DATAPATH = "ovs-system"  # the master of every device in it
+# OVS picks OpenFlow port numbers below these by itself, so one that is asked for is never another port's.
+REQUESTABLE_NUMBERS = range(32768, 65280)
 APPLY_TIMEOUT = 30
 _COLUMNS = {
     "Open_vSwitch": ["cur_cfg", "other_config", "external_ids", "bridges"],
     "Bridge": ["name", "ports", "datapath_type", "fail_mode", "protocols"],
     "Port": ["name", "external_ids"],
-    "Interface": ["name", "type", "options", "mtu_request", "mac", "ofport", "error"],
+    "Interface": ["name", "type", "options", "mtu_request", "mac", "ofport", "ofport_request", "error"],
 }
 
 Datapath = Literal["system", "netdev"]
@@ -30,6 +33,7 @@ class Port:
     options: Mapping[str, str] = field(default_factory=dict)
     mtu: int | None = None
     mac: str | None = None
+    number: int | None = None  # in OpenFlow, if one is asked for
 
     def columns(self) -> Row:
         return {
@@ -37,6 +41,7 @@ class Port:
             "options": to_map(self.options),
             "mtu_request": self.mtu or ["set", []],
             "mac": self.mac or ["set", []],
+            "ofport_request": self.number or ["set", []],
         }
 
 
@@ -190,12 +195,13 @@ class Bridge:
 
 
 def _attached(uuid: str, bridge: str, row: Row, interface: Row) -> Attached:
-    mtu, mac, number, error = (
-        next(iter(as_list(interface[column])), None) for column in ("mtu_request", "mac", "ofport", "error")
-    )
-    port = Port(interface["type"], as_dict(interface["options"]), mtu, mac)
+    def optional(column: str) -> Any:
+        return next(iter(as_list(interface[column])), None)
+
+    options, number = as_dict(interface["options"]), optional("ofport")
+    port = Port(interface["type"], options, optional("mtu_request"), optional("mac"), optional("ofport_request"))
     localnet = as_dict(row["external_ids"]).get("ovn-localnet-port", "")
-    return Attached(uuid, bridge, port, number if number and number > 0 else None, error or "", localnet)
+    return Attached(uuid, bridge, port, number if number and number > 0 else None, optional("error") or "", localnet)
 
 
 def _named(name: str) -> list[list[str]]:

@@ -1,9 +1,17 @@
 """What the pipeline is built from: one node's part of each slice, with OpenFlow port numbers."""
 
 from dataclasses import dataclass
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from ipaddress import IPv4Address, IPv4Interface, IPv4Network, IPv6Address, IPv6Interface, IPv6Network
 
 TUNNEL_BIT, CLIENT_BIT = 1 << 31, 1 << 30
+
+
+@dataclass(frozen=True)
+class Host:
+    """The node itself, behind an internal port."""
+
+    addresses: tuple[IPv4Interface | IPv6Interface, ...]
+    routed: tuple[IPv4Network | IPv6Network, ...] = ()  # what the slice may reach through it
 
 
 @dataclass(frozen=True)
@@ -13,6 +21,7 @@ class Endpoint:
     # The sources that it may use. With none of a kind, that kind is not checked.
     macs: tuple[str, ...] = ()
     prefixes: tuple[IPv4Network | IPv6Network, ...] = ()
+    host: Host | None = None
 
     @property
     def id(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pqslice.ovs import source_checks
+from pqslice.ovs import host_port, source_checks
 from pqslice.ovs.layout import TUNNEL_BIT, Client, Endpoint, Slice, Trunk, Tunnel
 from pqslice.ovs.tables import Flow, Table, goto, visit
 
@@ -83,7 +83,10 @@ def _endpoint_flows(vni: int, endpoint: Endpoint) -> Iterator[Flow]:
         yield Flow(Table.CLASSIFY, 100, f"in_port={port}", enter)
     to_here = f"metadata={vni:#x},reg2={endpoint.id:#x}"
     yield Flow(Table.OUTPUT, 200, f"{to_here},reg1={endpoint.id:#x}", "drop")
-    yield Flow(Table.OUTPUT, 100, to_here, _tagged(vlan, port) if vlan else f"output:{port}")
+    if endpoint.host:
+        yield from host_port.flows(vni, to_here, endpoint.host, f"output:{port}")
+    else:
+        yield Flow(Table.OUTPUT, 100, to_here, _tagged(vlan, port) if vlan else f"output:{port}")
 
 
 def _tunnel_flows(vni: int, tunnel: Tunnel) -> Iterator[Flow]:

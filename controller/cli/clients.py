@@ -101,13 +101,14 @@ def connect(
     from pqslice.controller.edge import client, enrolment
     from pqslice.controller.join_tokens import ClientToken
     from pqslice.controller.node.disk import Disk
+    from pqslice.controller.support import installation
 
     given = ClientToken.decode(read_token(token_file), str(token_file)) if token_file else None
     if gateway:
         enrolment.place_of(gateway)
     if not enrol_only:  # before the token is spent
         requirements.need_root("connecting")
-        requirements.need_tools("ip")
+        requirements.need_tools("ip", "tc")
         requirements.engine_program()
     with client.sole_client():
         changed = given and asyncio.run(enrolment.enrol(Disk(chosen.client_dir), given, gateway, replace, identity))
@@ -116,8 +117,9 @@ def connect(
             show({"changed": changed}, done if changed else "This machine has used that token. Nothing was changed.")
             return
         logs.start(chosen)
+        asyncio.run(installation.install_guard(chosen))
         daemons.until_signalled(client.EdgeClient(chosen, gateway).run())
-    note("The slice's routes stay, so that nothing for it leaves in clear. `pqslice disconnect` removes them.")
+    note("The routes and filters stay, so that nothing for the slice leaves in clear, until `pqslice disconnect`.")
 
 
 @app.command(epilog=examples("sudo pqslice disconnect", "sudo pqslice disconnect --forget"))
@@ -126,16 +128,17 @@ def disconnect(
     config: Config = None,
     state_dir: StateDir = None,
 ) -> None:
-    """Remove the interface and the routes that `connect` has left."""
+    """Remove the interface, the routes and the filters that `connect` has left."""
     requirements.need_root("disconnecting")
     import asyncio
     import shutil
 
     from pqslice.controller.edge import client
+    from pqslice.controller.node.disk import Disk
 
     home = settings.load(config, state_dir=state_dir).client_dir
     with client.sole_client():
-        changed = asyncio.run(client.disconnect())
+        changed = asyncio.run(client.disconnect(Disk(home)))
         if forget and home.exists():
             shutil.rmtree(home)
             changed = True

@@ -168,7 +168,7 @@ def run(
 ) -> None:
     """Run this node's controller. Traffic goes on while it is stopped."""
     requirements.need_root("the controller")
-    requirements.need_tools("ovs-ofctl", "nft", "tc")
+    requirements.need_tools("ovs-ofctl", "nft", "ip", "tc")
     from pqslice.controller.node.agent import Agent
 
     places = {"state_dir": state_dir, "run_dir": run_dir, "ovs_run_dir": ovs_run_dir}

@@ -19,6 +19,7 @@ from pqslice.controller.cli import (
     machine,
     nodes,
     observing,
+    ports,
     servers,
     service,
     slices,
@@ -33,7 +34,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-_DAILY = (topology, observing, slices, clients, gateways, nodes, access)
+_DAILY = (topology, observing, slices, clients, gateways, nodes, ports, access)
 for part in (*_DAILY, daemons, service, servers, backups, machine, lab, bench):
     app.add_typer(part.app)
 

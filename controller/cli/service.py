@@ -45,6 +45,10 @@ def install(
 @app.command(epilog=examples("sudo pqslice uninstall", "sudo pqslice uninstall --purge --yes"))
 def uninstall(
     purge: Annotated[bool, typer.Option("--purge", help="Also delete this machine's keys, intent and store.")] = False,
+    lift_fence: Annotated[
+        bool,
+        typer.Option("--lift-fence", help="On an OVN chassis, also remove what keeps slices' frames out of Geneve."),
+    ] = False,
     yes: Yes = False,
     config: Config = None,
     state_dir: StateDir = None,
@@ -59,7 +63,7 @@ def uninstall(
     confirm(f"Cut off every slice on this machine{f', and delete what is in {chosen.state_dir}' * purge}?", yes)
 
     async def each_step() -> None:
-        async for what in installation.uninstall(chosen, purge):
+        async for what in installation.uninstall(chosen, purge, lift_fence):
             removed.append(what)
             if not invocation.as_json:
                 say(f"Removed {what}.")
@@ -70,11 +74,11 @@ def uninstall(
 
 @app.command(epilog=examples("sudo pqslice guard"))
 def guard(config: Config = None, state_dir: StateDir = None) -> None:
-    """Block every way by which a slice could leave in clear. Its unit runs this at boot, before Open vSwitch."""
+    """Keep slices from leaving in clear, and tenants from this machine. Its unit runs this first at each boot."""
     requirements.need_root("blocking plaintext")
     import asyncio
 
-    from pqslice.controller.support import installation
+    from pqslice.controller.support.guard import guard as put_back
 
-    blocked = asyncio.run(installation.guard(settings.load(config, state_dir=state_dir)))
-    show({"blocked": blocked}, f"Blocked: {', and '.join(blocked)}." if blocked else "There is nothing to block here.")
+    blocked = asyncio.run(put_back(settings.load(config, state_dir=state_dir)))
+    show({"blocked": blocked}, f"Blocked: {'; '.join(blocked)}." if blocked else "There is nothing to block here.")

@@ -17,6 +17,7 @@ from pqslice.common.errors import Fatal, PqsliceError, cause, printable
 from pqslice.common.files import private_directory
 from pqslice.common.tasks import EXPECTED, Changes, first_to_end, keep_trying
 from pqslice.controller.edge import enrolment, interface, messages
+from pqslice.controller.edge.leak_filters import LeakFilters
 from pqslice.controller.edge.messages import Admission, Standing
 from pqslice.controller.edge.tunnel import Ground, Tunnel
 from pqslice.controller.node.conversation import converse
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 
 RENEW_WITHIN = timedelta(days=120)
 RENEWAL_RETRY, RENEWAL_CHECK = 5, 3600
+FILTER_CHECK = 5
 SECONDS_TO_TRY = 4  # for one of the gateway's addresses, since the others may do better
 
 
@@ -65,13 +67,31 @@ class EdgeClient:
         self._changes, self._network = Changes(), Changes()
         self._last_called: Address | None = None
         self._may_renew_at = 0.0
+        self._leak_filters, self._filtering = LeakFilters(), asyncio.Lock()
 
     async def run(self) -> None:
         """Until the client is revoked."""
-        if (last := self._known.admission) and not await interface.exists():
-            await interface.put(last, None)
         async with Links.open(self._network.announce) as self._links:
-            await first_to_end(keep_trying("gateway", self._visit), keep_trying("tunnel", self._hold_tunnel))
+            await self._filter_leaks()
+            if (last := self._known.admission) and not await interface.exists():
+                await interface.put(last, None)
+            await first_to_end(
+                keep_trying("gateway", self._visit),
+                keep_trying("tunnel", self._hold_tunnel),
+                keep_trying("filters", self._keep_filtering),
+            )
+
+    async def _filter_leaks(self) -> None:
+        async with self._filtering:
+            if self._known.admission:
+                await self._leak_filters.apply(self._known.admission, await self._links.all())
+
+    async def _keep_filtering(self) -> NoReturn:
+        """For a new device, and for what something else has removed."""
+        while True:
+            changes = self._network.count
+            await self._filter_leaks()
+            await self._network.until(lambda: self._network.count != changes, FILTER_CHECK)  # noqa: B023
 
     def _kind(self, admission: Admission) -> BackendKind:
         """The engine keeps its keys through a move, and the kernel is faster."""
@@ -178,6 +198,7 @@ class EdgeClient:
             self._known = known
             with contextlib.suppress(OSError):  # it only helps the next start
                 self._disk.save(known)
+        await self._filter_leaks()
         self._wish = wish = Ground.of(self._kind(admission), gateway, admission, local, called, uplink), admission
         self._changes.announce()
 
@@ -222,9 +243,13 @@ def _source_for(address: Address) -> Address:
         return ip_address(probe.getsockname()[0])
 
 
-async def disconnect() -> bool:
-    """Returns whether there was an interface. A client that was killed has left its SAs in the kernel."""
+async def disconnect(disk: Disk) -> bool:
+    """Returns whether there was anything to remove. A client that was killed has left its SAs in the kernel."""
     existed = await interface.remove()
     with contextlib.suppress(BackendError):  # a kernel without IPsec has none
         await guards.remove(with_tunnels=True)
+    async with Links.open() as links:
+        existed |= await LeakFilters().remove(await links.all())
+    if (known := disk.load(Acquaintance)).admission:  # or the next boot would block the slice's prefixes again
+        disk.save(known.model_copy(update={"admission": None}))
     return existed

@@ -8,6 +8,7 @@ from pqslice.common.errors import BadInput, Fatal, PqsliceError, cause, printabl
 from pqslice.common.secret import Secret
 from pqslice.common.tasks import EXPECTED
 from pqslice.controller import protocol
+from pqslice.controller.edge.messages import Admission
 from pqslice.controller.join_tokens import ClientToken
 from pqslice.controller.node import joining
 from pqslice.controller.node.disk import Acquaintance, Disk
@@ -51,9 +52,16 @@ async def enrol(disk: Disk, token: ClientToken, gateway: str | None, replace: bo
     request = Enrol(client=token.client, token=token.credential, request=keys.request())
     chain, _ = await _ask(*place_of(gateway or token.gateway), token.fingerprint, request, keys)
     Identity.save(disk.identity_file, keys.tls, chain, keys.additional)
-    disk.save(known.model_copy(update={"token": _label(token)}))
+    disk.save(known.model_copy(update={"token": _label(token), "admission": _last_admission(disk)}))
     draft.unlink()
     return True
+
+
+def _last_admission(disk: Disk) -> Admission | None:
+    """Its prefixes stay blocked until `disconnect`, or until the gateway names others."""
+    with contextlib.suppress(PqsliceError):  # enrolling anew is also the cure for a damaged file
+        return disk.load(Acquaintance).admission
+    return None
 
 
 def _label(token: ClientToken) -> str:

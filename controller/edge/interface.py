@@ -1,7 +1,6 @@
-"""A client's interface. It stays when the client stops, so that what is meant for the slice takes no other route."""
+"""A client's interface and its routes. They stay when the client stops, so that connections outlast a restart."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +8,12 @@ from pqslice.common.errors import PqsliceError
 from pqslice.common.tasks import run_batch, run_tool
 from pqslice.controller.edge.messages import Admission
 from pqslice.controller.topology.model import IPV6_LEAST_MTU
+from pqslice.dpu import policy_routing
 from pqslice.dpu.backend import Address, Network
 from pqslice.dpu.engine_client import TRUNK_MTU
 from pqslice.dpu.links import OUR_PROTOCOL
-from pqslice.ovs import shield
+from pqslice.dpu.policy_routing import Route
+from pqslice.ovs import host_filters
 
 NAME, ENGINE_END = "pqs0", "pqs0-engine"
 _OURS = "pqslice"  # starts its alias, which also says what it was made for
@@ -31,12 +32,13 @@ async def put(admission: Admission, kernel_to: Address | None, path_mtu: int | N
         await run_batch("ip", lines=lines)
     lines = [f"link set {NAME} mtu {admission.mtu} up"]
     if not kernel_to:
-        shield.silence(ENGINE_END)
+        host_filters.silence(ENGINE_END)
         lines.append(f"link set {ENGINE_END} mtu {TRUNK_MTU} arp off up")
     if admission.ip.version == 6:
         Path("/proc/sys/net/ipv6/conf", NAME, "disable_ipv6").write_text("0")
     lines.append(f"address replace {admission.ip} dev {NAME} noprefixroute" + " nodad" * (admission.ip.version == 6))
-    await run_batch("ip", lines=[*lines, *_routes(admission, path_mtu)])
+    await run_batch("ip", lines=lines)
+    await put_routes(admission, path_mtu)
     wanted = {str(each) for each in prefixes(admission)}
     present = json.loads(
         await run_tool(
@@ -47,9 +49,21 @@ async def put(admission: Admission, kernel_to: Address | None, path_mtu: int | N
     await run_batch("ip", lines=[f"route delete {each} dev {NAME}" for each in stale])
 
 
-async def narrow(admission: Admission, path_mtu: int) -> None:
-    """On the routes, since the link must still take probes, and frames from machines that know only the slice's MTU."""
-    await run_batch("ip", lines=list(_routes(admission, path_mtu)))
+async def put_routes(admission: Admission, path_mtu: int | None) -> None:
+    """A narrow path's MTU goes on these, since the link must still take probes and others' full frames.
+
+    Our own table decides. The main one has them too, for programs that look there, and with a metric that leaves a
+    LAN's route to the same prefix in place.
+    """
+    mtu = max(path_mtu or admission.mtu, IPV6_LEAST_MTU if admission.ip.version == 6 else 0)
+    narrowed = f"mtu {mtu}" if mtu < admission.mtu else ""
+    routes = [Route(admission.ip.network, NAME, f"src {admission.ip.ip} {narrowed}")]
+    routes += [
+        Route(each.subnet, NAME, f"via {each.via} onlink src {admission.ip.ip} {narrowed}") for each in admission.routes
+    ]
+    in_main = f"dev {NAME} proto {OUR_PROTOCOL} metric 1"
+    await run_batch("ip", lines=[f"route replace {each.destination} {in_main} {each.options}" for each in routes])
+    await policy_routing.put_routes(routes)
 
 
 async def exists() -> bool:
@@ -71,14 +85,6 @@ def _prefix(printed: str, admission: Admission) -> str:
     return (
         everything if printed == "default" else printed if "/" in printed else f"{printed}/{admission.ip.max_prefixlen}"
     )
-
-
-def _routes(admission: Admission, path_mtu: int | None) -> Iterator[str]:
-    """Their metric lets them win over a LAN with the same prefix, without replacing its route."""
-    mtu = max(path_mtu or admission.mtu, IPV6_LEAST_MTU if admission.ip.version == 6 else 0)
-    ours = f"dev {NAME} proto {OUR_PROTOCOL} metric 1" + f" mtu {mtu}" * (mtu < admission.mtu)
-    yield f"route replace {admission.ip.network} {ours} src {admission.ip.ip}"
-    yield from (f"route replace {each.subnet} via {each.via} {ours}" for each in admission.routes)
 
 
 async def _look() -> dict[str, Any] | None:

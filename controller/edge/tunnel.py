@@ -156,7 +156,7 @@ class Tunnel:
                 self._announce(mtu, mtu := self.path.mtu)
             if mtu and mtu != self._narrowed_to:
                 self._narrowed_to = mtu
-                await interface.narrow(self.admission, mtu)
+                await interface.put_routes(self.admission, mtu)
             await self._prepare()
             await self.keys.audit()
             keyed = self.keys.keyed.get(self._tag)

@@ -1,7 +1,6 @@
 """A gateway's router: a network namespace with one leg in the slice, one in the tunnel, and no other way out."""
 
 import contextlib
-import hashlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ from pqslice.common.errors import PqsliceError, cause
 from pqslice.common.namespaces import run_in
 from pqslice.common.tasks import run_batch, run_tool
 from pqslice.controller.gateways.plan import Layout
+from pqslice.controller.topology.gateways import mac_of
 
 SLICE, TUNNEL = "slice", "tunnel"
 _TCP_IP_HEADERS = {4: 40, 6: 60}
@@ -78,11 +78,6 @@ def clamp(layout: Layout) -> str:
     return f"table inet pqslice {{ chain clamp {{ type filter hook forward priority 0; {rule}; }}; }}\n"
 
 
-def _mac(port: str) -> str:
-    """The same after a restart, so that tenants' neighbour caches stay right."""
-    return (b"\x02" + hashlib.sha256(port.encode()).digest()[:5]).hex(":")
-
-
 async def delete_link(name: str) -> None:
     with contextlib.suppress(PqsliceError):  # it is not there
         await run_tool("ip", "link", "delete", name)
@@ -96,7 +91,7 @@ async def router(layout: Layout, bring_tunnel: Callable[[Namespace], Awaitable[N
         await run_tool(*namespace.inside("nft", "-f", "-"), stdin=clamp(layout))
         await delete_link(layout.port)  # the kernel may still be clearing away the last one
         try:
-            inner = ("name", SLICE, "address", _mac(layout.port), "netns", namespace.path)
+            inner = ("name", SLICE, "address", mac_of(layout.port), "netns", namespace.path)
             await run_tool("ip", "link", "add", layout.port, "type", "veth", "peer", *inner)
             await namespace.ip(*setup(layout))
             yield

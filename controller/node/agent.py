@@ -198,7 +198,14 @@ class Agent:
         kind, site = await backends.choose(node, settings), await backends.site_of(node, uplink.name, ports, settings)
         switch = await stack.enter_async_context(
             Switch.open(
-                settings.ovs_run_dir, backends.DATAPATHS[kind], ports.vxlan, links, self._nudge, prober.on_packet
+                run_dir=settings.ovs_run_dir,
+                datapath=backends.DATAPATHS[kind],
+                site=site,
+                holds_keys=node.offload != "steer",
+                links=links,
+                disk=self._disk,
+                changed=self._nudge,
+                on_packet=prober.on_packet,
             )
         )
         # Without a memory of their tags no tunnel can be adopted, and a node that steers keeps none.
@@ -241,5 +248,5 @@ class Agent:
             guarantees=Guarantees(site.uplink),
             nudge=self._nudge,
             repairs=self._repairs,
-            chassis=Chassis(name, switch.bridge),
+            chassis=Chassis(name, self.identity.subject.deployment, switch.bridge, self._disk),
         )

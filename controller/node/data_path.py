@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 SECONDS_PER_EXCHANGE = 0.001  # about, on a server's core
 LONGEST_PAUSE = 0.25
+DRAIN_SECONDS = 0.5  # for frames that are queued under a freed number
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ class Applied:
 class _Plan:
     """What follows from an intent alone."""
 
-    intent: Intent
+    asked: Intent
+    intent: Intent  # the same, but for what has no number yet
+    lacks_numbers: bool
     carriers: Mapping[str, Port]
     meters: Mapping[int, int]
 
@@ -122,24 +125,44 @@ class DataPath:
             self.nudge()
 
     async def reconcile(self, intent: Intent) -> None:
-        plan, last = self._plan_for(intent), self.applied
+        """When numbers run out, one pass clears away what had the freed ones, and a second gives them out again."""
+        plan = self._plan_for(intent)
+        await self._make_pass(plan)
+        # A backend that is in trouble may still hold tunnels under freed tags.
+        reuse_tags = plan.lacks_numbers and not self.trouble
+        reuse_ports = self.switch.lacks_numbers(self.applied.placement)
+        if reuse_tags or reuse_ports:
+            await self.switch.purge()
+            await asyncio.sleep(DRAIN_SECONDS)
+            if reuse_ports:
+                self.switch.reuse_numbers()
+            if reuse_tags:
+                restarted = {"tags": self.memory.tags.start_over(), "slices": self.memory.slices.start_over()}
+                self._remember(self.memory.model_copy(update=restarted))
+                self._plan = None
+            await self._make_pass(self._plan_for(intent))
+
+    async def _make_pass(self, plan: _Plan) -> None:
+        intent, last = plan.intent, self.applied
         machine, facts = await self._survey(intent)
         placement = last.placement if intent is last.intent and machine == last.machine else place(intent, machine)
         if self.rule_checks.is_due:
-            await self._check_rules()
-        port_problems = await self.switch.attach(placement, plan.carriers)
+            await self._check_rules(machine)
+        port_problems = await self.switch.attach(placement, plan.carriers, machine)
         is_unsafe = not self.trouble and self._in_hardware and self.capability.offload != "packet"
         if is_unsafe or self.audits.is_due:
             await self._audit()
         if self.inspections.is_due:
             await self._inspect()
-        await self._be_a_chassis(intent, machine)
+        await self.chassis.apply(intent, await self.links.all(), self._in_hardware)
+        facts = facts.model_copy(update={"chassis": self.chassis.settings.name, "unfenced": self.chassis.unfenced})
         await self.guarantees.apply(intent, self.memory, placement, self.capability.offload == "packet")
         tunnels = self._planner.tunnels(intent, self.memory, self.guarantees.queued, self.door.narrow)
         self.channels.set_peers(intent.peers)
         self.door.follow(intent, self.memory)
 
-        # Flows go in only for tunnels that have keys, and come out before their SAs do.
+        # Flows go in only for tunnels that have keys of their own, and come out before their SAs do.
+        self.tunnels.disown_foreign_keys(tunnels)
         looked_at = self._lay_out(plan, tunnels, placement, port_problems)
         laid = self._layouts.laid
         await self.switch.program({key: each.whole for key, each in laid.items()}, plan.meters)
@@ -149,6 +172,8 @@ class DataPath:
         await self._place_addresses(intent, machine)
         if self.capability.offload == "packet" and self._has_dropped_flows(last, tunnels, looked_at):
             await self.switch.purge()  # the card's copy of a flow outlasts the flow by a moment
+        elif self.memory.backend == "kernel" and self.node.tunnel_pool and self.tunnels.takes_over_addresses(tunnels):
+            await self.switch.purge()  # here the addresses pick the keys, also for a cached flow of another slice
         if not self.trouble:
             try:
                 await self.tunnels.establish(tunnels, intent.revision)
@@ -162,13 +187,20 @@ class DataPath:
         )
         self.applied = Applied(intent, facts, machine, placement, port_problems, tunnels, laid, self.memory)
 
-    def _plan_for(self, intent: Intent) -> _Plan:
-        if not self._plan or self._plan.intent is not intent:
-            if (memory := self._planner.remember(intent, self.memory)) is not self.memory:
-                self.disk.save(memory)  # before any tag is used
-                self.memory = memory
-            self._plan = _Plan(intent, wanted.carrier_ports(intent, memory), wanted.meters(intent, memory))
+    def _plan_for(self, asked: Intent) -> _Plan:
+        if not self._plan or self._plan.asked is not asked:
+            self._remember(self._planner.remember(asked, self.memory))
+            lacks_numbers = self._planner.lacks_numbers(asked, self.memory)
+            intent = self._planner.numbered(asked, self.memory)
+            carriers, meters = wanted.carrier_ports(intent, self.memory), wanted.meters(intent, self.memory)
+            self._plan = _Plan(asked, intent, lacks_numbers, carriers, meters)
         return self._plan
+
+    def _remember(self, memory: Memory) -> None:
+        """Before any of its numbers is used."""
+        if memory is not self.memory:
+            self.disk.save(memory)
+            self.memory = memory
 
     @staticmethod
     def _has_dropped_flows(last: Applied, tunnels: Mapping[TunnelId, WantedTunnel], slices: list[str]) -> bool:
@@ -181,20 +213,12 @@ class DataPath:
         assert self.memory.backend, "it is chosen before the data path is made"
         recent = self.applied.machine if intent is self.applied.intent else None
         machine, facts = await survey(self.node, self.memory.backend, self.links, self.switch.bridge, recent)
-        own = {"max_tunnels": self.capability.max_tunnels, "chassis": self.chassis.settings.name}
-        return machine, facts.model_copy(update=own)
+        return machine, facts.model_copy(update={"max_tunnels": self.capability.max_tunnels})
 
-    async def _be_a_chassis(self, intent: Intent, machine: Machine) -> None:
-        indexes = {name: link.index for name, link in machine.links.items()} if intent.fence else {}
-        await self.chassis.apply(intent.fence, indexes, self._in_hardware)
-        if self.chassis.devices != self.memory.overlay_devices:
-            self.memory = self.memory.model_copy(update={"overlay_devices": self.chassis.devices})
-            self.disk.save(self.memory)
-
-    async def _check_rules(self) -> None:
+    async def _check_rules(self, machine: Machine) -> None:
         with self.rule_checks.reading():
-            changed = [await each.were_changed() for each in (self.switch.shield, self.chassis.fence)]
-            self.repairs.note("nftables rules", sum(changed))
+            self.repairs.note_all(await self.switch.isolation.read_back())
+            self.repairs.note_all(await self.chassis.read_back(machine.links))
 
     async def _audit(self) -> None:
         with self.audits.reading():
@@ -248,7 +272,8 @@ class DataPath:
         patches = self.switch.bridge.localnets.items() if plan.intent.fence else ()
         attached |= {name: port.number for name, port in patches if port.number}
         carriers = {name: numbers[name] for name in plan.carriers if name in numbers}
-        inputs, keys = Inputs(plan.intent, self.memory, tunnels, attached, carriers), self.tunnels
+        inputs = Inputs(plan.intent, self.memory, tunnels, attached, carriers, placement.host_addresses)
+        keys = self.tunnels
         return self._layouts.update(inputs, keys.keyed, keys.take_news(), keys.surprises)
 
     async def _place_addresses(self, intent: Intent, machine: Machine) -> None:

@@ -1,8 +1,7 @@
 """What a node or client keeps on disk. None of it is a traffic key."""
 
-import itertools
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,9 +12,12 @@ from pqslice.common.derived import Derived
 from pqslice.common.errors import PqsliceError, cause
 from pqslice.common.files import write_private
 from pqslice.controller.edge.messages import Admission
+from pqslice.controller.node.numbers import Numbers
 from pqslice.controller.protocol import BackendKind, Intent, Record, SliceIntent
 from pqslice.controller.settings import Settings
 from pqslice.controller.topology.model import Node
+from pqslice.controller.topology.values import Network
+from pqslice.ovs.ovn.fence import Fence
 from pqslice.pqc.identity import Identity
 
 Saved = TypeVar("Saved", bound=BaseModel)
@@ -34,27 +36,6 @@ class Acquaintance(Record):
     admission: Admission | None = None  # the last, so that the slice's routes stand before the gateway answers
 
 
-class Numbers(Record):
-    """Small numbers for names, given in rotation so that a freed one rests for as long as it can."""
-
-    given: dict[str, int] = {}
-    last: int = 0
-
-    def assign(self, names: Collection[str], available: range) -> "Numbers":
-        """A number that is freed here is not given out again by the same call, unless nothing else is left."""
-        given = {name: number for name, number in self.given.items() if name in names}
-        if len(given) == len(names) == len(self.given):
-            return self
-        taken, last = set(self.given.values()), self.last
-        rotation = itertools.chain(
-            range(max(last + 1, available.start), available.stop), range(available.start, last + 1)
-        )
-        free = itertools.chain((each for each in rotation if each not in taken), sorted(taken - set(given.values())))
-        for name, last in zip([name for name in names if name not in given], free, strict=False):
-            given[name] = last
-        return Numbers.model_construct(given=given, last=last)
-
-
 class Memory(Record):
     """What lets a new controller recognise the work of the last one."""
 
@@ -62,16 +43,37 @@ class Memory(Record):
     backend: BackendKind | None = None
     tags: Numbers = Numbers()
     slices: Numbers = Numbers()
-    overlay_devices: list[str] = []  # for the fence, at a boot
+
+
+class PortNumbers(Record):
+    numbers: Numbers = Numbers()  # in OpenFlow, by `Placement.identities`
+
+
+class TenantPorts(Record):
+    """What `pqslice guard` closes at a boot."""
+
+    names: list[str] = []  # that a tenant is or was behind
+    subnets: list[Network] = []  # of the internal ports
+
+
+class Fences(Record):
+    """They are kept apart from the intent, so that losing that does not lift them."""
+
+    by_deployment: dict[str, Fence] = {}
+    devices: list[str] = []
+    udp_ports: list[int] = []
 
 
 FILES: Mapping[type[BaseModel], str] = {
     Enrolment: "enrolment.json",
     Intent: "intent.json",
     Memory: "memory.json",
+    PortNumbers: "port-numbers.json",
+    TenantPorts: "tenant-ports.json",
+    Fences: "fences.json",
     Acquaintance: "gateway.json",
 }
-MIGRATIONS: Mapping[type[BaseModel], formats.Steps] = {Enrolment: (), Intent: (), Memory: (), Acquaintance: ()}
+MIGRATIONS: Mapping[type[BaseModel], formats.Steps] = dict.fromkeys(FILES, ())
 
 
 class Disk:

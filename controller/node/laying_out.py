@@ -9,6 +9,7 @@ from pqslice.controller.node.disk import Memory
 from pqslice.controller.node.placement import slices_using
 from pqslice.controller.node.wanted import Keyed, TunnelId, WantedTunnel
 from pqslice.controller.protocol import Intent, SliceIntent
+from pqslice.dpu.links import Interface
 from pqslice.ovs import layout
 
 
@@ -19,6 +20,7 @@ class Inputs:
     tunnels: Mapping[TunnelId, WantedTunnel]
     endpoint_ports: Mapping[str, int]  # OpenFlow numbers of those that are attached, by the endpoints' names for them
     carrier_ports: Mapping[str, int]
+    host_addresses: Mapping[str, tuple[Interface, ...]]  # of the internal ports
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,10 @@ class Layouts:
                 timed_from[tag] = wanted.timed_from(before.get(tag), keyed[tag], tunnel.expire)
                 return wanted.tunnel_layout(tunnel, timed_from[tag], now.memory, now.carrier_ports)
 
-            ports = {name: now.endpoint_ports.get(each.port) for name, each in part.endpoints.items()}
             endpoints = {
-                name: wanted.endpoint_layout(part.endpoints[name], port) for name, port in ports.items() if port
+                name: wanted.endpoint_layout(each, now.endpoint_ports[each.port], now.host_addresses.get(each.port, ()))
+                for name, each in part.endpoints.items()
+                if each.port in now.endpoint_ports
             }
             if part.localnet and (patch := now.endpoint_ports.get(part.localnet.name)):
                 endpoints[wanted.LOCALNET] = layout.Endpoint(patch, part.localnet.tag)  # OVN has checked the sources
@@ -70,5 +73,7 @@ class Layouts:
 
         last, self._last = self._last or now, now
         moved = [each.slice for each in changed_keys(last.tunnels, now.tunnels)]
-        moved += slices_using(set(changed_keys(last.endpoint_ports, now.endpoint_ports)), now.intent)
+        ports = changed_keys(last.endpoint_ports, now.endpoint_ports)
+        ports += changed_keys(last.host_addresses, now.host_addresses)
+        moved += slices_using(set(ports), now.intent)
         return self._laid.update(now.intent.slices, lay_out, (now.carrier_ports, surprises), [*moved, *rekeyed])

@@ -1,14 +1,18 @@
 """Which interface serves each endpoint, and which may not. Pure."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from ipaddress import ip_network
 
-from pqslice.controller.protocol import EndpointReport, Intent
+from pqslice.controller.protocol import EndpointReport, Intent, SliceIntent
+from pqslice.controller.settings import NODE_PORT, host_and_port
 from pqslice.controller.topology.model import Endpoint
+from pqslice.dpu.backend import Network
 from pqslice.dpu.devlink import DevlinkPort
 from pqslice.dpu.links import Interface, Link
 from pqslice.dpu.representors import VF
-from pqslice.ovs.bridge import BRIDGE, Attached, Port
+from pqslice.ovs.bridge import BRIDGE, KERNEL_DATAPATH, Attached, Port
 
 
 @dataclass(frozen=True)
@@ -32,17 +36,36 @@ class Placement:
     interfaces: dict[str, str] = field(default_factory=dict)
     unplaced: dict[str, EndpointReport] = field(default_factory=dict)
     ports: dict[str, Port] = field(default_factory=dict)
+    # The rest is by interface.
+    identities: dict[str, str] = field(default_factory=dict)  # which change when the name passes to another
     mtus: dict[str, int] = field(default_factory=dict)  # of the ports that we did not make
-    addresses: dict[str, tuple[Interface, ...]] = field(default_factory=dict)  # of those that we did
+    addresses: dict[str, tuple[Interface, ...]] = field(default_factory=dict)  # to put on those that we did
+    host_addresses: dict[str, tuple[Interface, ...]] = field(default_factory=dict)  # the same, and any added by hand
+
+    @property
+    def awaited(self) -> set[str]:
+        """The ports that do not exist yet."""
+        return {port for port, report in self.unplaced.items() if report.state == "waiting"}
+
+    @property
+    def subnets(self) -> set[Network]:
+        """Of the internal ports."""
+        return {address.network for addresses in self.host_addresses.values() for address in addresses}
 
 
 def place(intent: Intent, machine: Machine) -> Placement:
     widest: dict[str, tuple[int, Endpoint]] = {}
-    for part in intent.slices.values():
+    internal: list[tuple[str, SliceIntent, Endpoint]] = []
+    for slice_id, part in intent.slices.items():
         for endpoint in part.endpoints.values():
-            if endpoint.port not in widest or widest[endpoint.port][0] < part.mtu:
+            if endpoint.type == "internal":
+                internal.append((slice_id, part, endpoint))
+            elif endpoint.port not in widest or widest[endpoint.port][0] < part.mtu:
                 widest[endpoint.port] = part.mtu, endpoint
-    return place_ports(widest, machine)
+    placement = place_ports(widest, machine)
+    if internal:
+        _place_internal_ports(internal, intent, machine, placement)
+    return placement
 
 
 def place_ports(widest: Mapping[str, tuple[int, Endpoint]], machine: Machine) -> Placement:
@@ -54,14 +77,63 @@ def place_ports(widest: Mapping[str, tuple[int, Endpoint]], machine: Machine) ->
             found = _down(f"{port} is the same interface as {asked_as[found]}; call it by one name")
         if isinstance(found, EndpointReport):
             placement.unplaced[port] = found
-            continue
-        placement.interfaces[port] = found
-        if endpoint.type == "internal":
-            placement.ports[found] = Port("internal", mtu=mtu, mac=endpoint.mac)
-            placement.addresses[found] = endpoint.ip or ()
         else:
-            placement.ports[found], placement.mtus[found] = Port(), mtu
+            placement.interfaces[port] = found
+            add_device(placement, machine.links[found], mtu)
     return placement
+
+
+def add_device(placement: Placement, link: Link, mtu: int) -> None:
+    placement.ports[link.name], placement.mtus[link.name] = Port(), mtu
+    placement.identities[link.name] = f"{link.name} {link.index}"
+
+
+def _place_internal_ports(
+    internal: list[tuple[str, SliceIntent, Endpoint]], intent: Intent, machine: Machine, placement: Placement
+) -> None:
+    """The node has one routing table, so a subnet can lead into one slice only. The older slice keeps it."""
+    underlay = _underlay(intent, machine)
+    taken: list[tuple[Network, str]] = []  # each with its slice's id
+    for slice_id, part, endpoint in sorted(internal, key=lambda entry: (entry[1].vni, entry[2].port)):
+        port, found = endpoint.port, _interface(endpoint, machine)
+        if isinstance(found, EndpointReport):
+            placement.unplaced[port] = found
+            continue
+        by_hand = machine.links[port].addresses if port in machine.links else ()
+        of_others = {subnet: "another slice's subnet on this node" for subnet, owner in taken if owner != slice_id}
+        unusable = underlay | of_others
+        if clash := next(filter(None, (_clash(address, unusable) for address in endpoint.ip or ())), None):
+            placement.unplaced[port] = _down(f"{clash}; give it another `ip`, or use a namespace with its own port")
+            continue
+        addresses = (*(endpoint.ip or ()), *(address for address in by_hand if not _clash(address, unusable)))
+        taken += [(address.network, slice_id) for address in addresses]
+        placement.interfaces[port] = port
+        placement.ports[port] = Port("internal", mtu=part.mtu, mac=endpoint.mac)
+        placement.identities[port] = f"{port} {slice_id}"
+        placement.addresses[port], placement.host_addresses[port] = endpoint.ip or (), addresses
+
+
+def _underlay(intent: Intent, machine: Machine) -> dict[Network, str]:
+    """What the node must go on reaching by its own routes, each with whose it is."""
+    networks: dict[Network, str] = {}
+    for server in intent.servers:
+        with contextlib.suppress(ValueError):  # it goes by a name
+            networks[ip_network(host_and_port(server, NODE_PORT)[0])] = "a server's address"
+    for name, peer in intent.peers.items():
+        for network in filter(None, [peer.address, peer.control_address, peer.pool]):
+            networks[ip_network(network)] = f"an address of {name}"
+    for name, link in machine.links.items():
+        attached = machine.ovs_ports.get(name)
+        if not (attached and attached.bridge == BRIDGE):
+            networks |= {address.network: f"the node's own subnet on {name}" for address in link.addresses}
+    return networks
+
+
+def _clash(address: Interface, unusable: Mapping[Network, str]) -> str | None:
+    for network, whose in unusable.items():
+        if network.version == address.version and network.overlaps(address.network):
+            return f"{address.network} overlaps {whose}"
+    return None
 
 
 def slices_using(ports: Collection[str], intent: Intent) -> list[str]:
@@ -109,6 +181,6 @@ def _interface(endpoint: Endpoint, machine: Machine) -> str | EndpointReport:
     # Taking either of these could cut the node off.
     if link.addresses and not attached:
         return _down(f"the node uses {name}, with the address {link.addresses[0].ip}; remove that first")
-    if link.master and not attached and link.master != "ovs-system":
+    if link.master and not attached and link.master != KERNEL_DATAPATH:
         return _down(f"{name} belongs to {link.master}; release it with `ip link set {name} nomaster`")
     return name

@@ -9,7 +9,7 @@ from typing import Any
 
 from pqslice.common.errors import PqsliceError
 from pqslice.common.tasks import Nudge
-from pqslice.controller.node.placement import Machine, Placement, place_ports, port_report
+from pqslice.controller.node.placement import Machine, Placement, add_device, place_ports, port_report
 from pqslice.controller.node.survey import survey
 from pqslice.controller.node.switch import Switch
 from pqslice.controller.node.watch import Repairs, Rhythm
@@ -17,7 +17,7 @@ from pqslice.controller.protocol import BackendKind, Guest, Intent, SliceReport
 from pqslice.controller.topology.model import Endpoint, Node
 from pqslice.dpu.links import Links
 from pqslice.ovs import steering
-from pqslice.ovs.bridge import BRIDGE, Port
+from pqslice.ovs.bridge import BRIDGE
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,11 @@ class Steering:
         placement = self._place(intent, machine)
         if self._inspections.is_due:
             await self._inspect()
-        problems = await self.switch.attach(placement, {})
+        problems = await self.switch.attach(placement, {}, machine)
+        if machine.uplink.name in problems and self.switch.lacks_numbers(placement):
+            await self.switch.empty()  # without the uplink no flow is of any use
+            await self.switch.detach(placement, {}, machine)
+            self.switch.reuse_numbers()
         if machine.uplink.name in problems:
             raise PqsliceError(problems[machine.uplink.name])
         numbers = {name: number for name, number in self.switch.numbers.items() if name not in problems}
@@ -62,6 +66,10 @@ class Steering:
         if self.kind == "kernel":  # only now, since flows that were cached for slices must never reach the card
             await self.switch.bridge.set_setting("hw-offload", "true")
         await self.switch.detach(placement, {}, machine)
+        if self.switch.lacks_numbers(placement):
+            await self.switch.purge()
+            self.switch.reuse_numbers()
+            self.nudge()
         if not self._last or self._last[0].revision != intent.revision:
             log.info("applied", extra={"revision": intent.revision})
         self._last = intent, machine
@@ -93,7 +101,7 @@ class Steering:
             )
         wanted = {each.port: (uplink.mtu, Endpoint(node=self.name, port=each.port)) for each in intent.guests}
         placement = place_ports(wanted, machine)
-        placement.ports[uplink.name], placement.mtus[uplink.name] = Port(), uplink.mtu
+        add_device(placement, uplink, uplink.mtu)
         return placement
 
     async def _inspect(self) -> None:
@@ -101,7 +109,7 @@ class Steering:
             inspection = await self.switch.inspect()
             self._drops = inspection.drops
             self.repairs.note("flows", inspection.damaged)
-            self.repairs.note("nftables rules", await self.switch.shield.were_changed())
+            self.repairs.note_all(await self.switch.isolation.read_back())
 
 
 def _laid(guest: Guest, port: int, intent: Intent) -> steering.Guest:

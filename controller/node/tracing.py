@@ -12,6 +12,7 @@ _CAUSES = {
     "forged_source": "the source checks drop it",
     "tagged": "the source checks drop tagged frames",
     "no_key": "the tunnel has no send flow, because its keys have expired",
+    "not_for_node": "an internal port takes only what is for its `ip`, from the same subnet",
     "no_slice": "no flow takes it into a slice",
     "tunnel_to_tunnel": "nothing goes from one tunnel into another",
 }

@@ -24,6 +24,7 @@ from pqslice.pqc.tls import Channel
 log = logging.getLogger(__name__)
 
 STALLED = 0.3  # seconds without a finished exchange
+CACHE_SECONDS = 3.0  # for which the datapath may go on with a flow that was deleted
 BATCH = 64  # requests to the backend at once; their replies must fit a netlink socket
 
 Item = TypeVar("Item")
@@ -49,8 +50,11 @@ class Tunnels:
         self._channels: dict[str, Channel] = {}
         self._revision = 0
         self._wanted: Mapping[TunnelId, WantedTunnel] = {}  # as of the last `establish`
-        self._held: dict[int, Route] | None = None  # by tag; None until the backend is read
+        # By tag; None until the backend is read. A tunnel without a route here is one that must go.
+        self._held: dict[int, Route | None] | None = None
         self._to_redo: set[TunnelId] | None = None  # None unless the backend was read since
+        self._freed: dict[Route, float] = {}  # each with when
+        self._started = time.monotonic()
         self._news: set[str] = set()
         self._awaiting_keys: set[TunnelId] = set()
         self._just_asked: set[TunnelId] = set()  # those of them that `await_new_keys` has yet to wait for
@@ -106,6 +110,28 @@ class Tunnels:
         self._alarm()
         return wrong
 
+    def disown_foreign_keys(self, wanted: Mapping[TunnelId, WantedTunnel]) -> None:
+        """A tag that was found in the backend may be another tunnel's, if our saved tags were put back from a copy."""
+        if self._to_redo is None or self._held is None:
+            return
+        for tunnel_id in wanted.keys() - self.active.keys():
+            tunnel = wanted[tunnel_id].tunnel
+            found = self.state.tunnels.get(tunnel.tag)
+            if found and (found.route != tunnel.route or found.vni not in (None, tunnel.vni)):
+                self._held[tunnel.tag] = None
+                self.surprises += self.keyed.pop(tunnel.tag, None) is not None
+
+    def takes_over_addresses(self, wanted: Mapping[TunnelId, WantedTunnel]) -> bool:
+        """Whether `establish` would give a tunnel the addresses that another has, or had a moment ago."""
+        if wanted is self._wanted:
+            return False
+        now, held, tags = time.monotonic(), self._held or {}, {each.tunnel.tag for each in wanted.values()}
+        self._freed = {route: when for route, when in self._freed.items() if now < when + CACHE_SECONDS}
+        self._freed |= {route: now for tag, route in held.items() if route and tag not in tags}
+        arriving = {each.tunnel.route for each in wanted.values() if each.tunnel.tag not in held}
+        is_new = now < self._started + CACHE_SECONDS  # and so does not know what the last controller freed
+        return bool(arriving if is_new else arriving & self._freed.keys())
+
     async def suspend(self) -> None:
         """The backend cannot be used. Its tunnels are adopted again when it can."""
         async with self._turn:
@@ -139,7 +165,11 @@ class Tunnels:
 
     async def _remove_all_but(self, routes: Mapping[int, Route]) -> None:
         held = self._held or {}
-        stale = {tag for tag, route in held.items() if routes.get(tag) is not route and routes.get(tag) != route}
+        stale = {
+            tag
+            for tag, route in held.items()
+            if tag not in routes or (routes[tag] is not route and routes[tag] != route)
+        }
         await _in_batches(list(stale), self._backend.remove_tunnel)
         self._held = {tag: routes[tag] for tag in held if tag not in stale}
         if stale:

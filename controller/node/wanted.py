@@ -72,16 +72,40 @@ class Planner:
         self._narrow: Mapping[TunnelId, int] = {}
 
     def remember(self, intent: Intent, memory: Memory) -> Memory:
-        """Gives new tunnels their tags. The same object comes back if nothing is new."""
+        """Gives new tunnels their tags, as far as any are free. The same object comes back if nothing is new."""
+        self._route(intent, memory)
+        tags = memory.tags.assign(self._tunnel_names(), TAGS)
+        slices = memory.slices.assign(intent.slices, SLICE_NUMBERS)
+        is_same = tags is memory.tags and slices is memory.slices
+        return memory if is_same else memory.model_copy(update={"tags": tags, "slices": slices})
 
+    def _route(self, intent: Intent, memory: Memory) -> None:
         def of_slice(slice_id: str, part: SliceIntent) -> dict[str, tuple[TunnelId, Route]]:
             return _routes(slice_id, part, intent.peers, memory)
 
         self._routes.update(intent.slices, of_slice, intent.peers)
-        tags = memory.tags.assign({name: None for routes in self._routes.values.values() for name in routes}, TAGS)
-        slices = memory.slices.assign(intent.slices, SLICE_NUMBERS)
-        is_same = tags is memory.tags and slices is memory.slices
-        return memory if is_same else memory.model_copy(update={"tags": tags, "slices": slices})
+
+    def _tunnel_names(self) -> dict[str, None]:
+        return {name: None for routes in self._routes.values.values() for name in routes}
+
+    def lacks_numbers(self, intent: Intent, memory: Memory) -> bool:
+        """After `remember`: whether a slice or a tunnel waits for numbers that have been freed."""
+        lacks_tags = memory.tags.starting_over_would_help(self._tunnel_names(), TAGS)
+        return lacks_tags or memory.slices.starting_over_would_help(intent.slices, SLICE_NUMBERS)
+
+    def numbered(self, intent: Intent, memory: Memory) -> Intent:
+        """After `remember`: the intent without the slices and tunnels that have no number yet."""
+        slices = {}
+        for slice_id, part in intent.slices.items():
+            if slice_id in memory.slices.given:
+                routes = self._routes.values[slice_id]
+                untagged = {tunnel_id for name, (tunnel_id, _) in routes.items() if name not in memory.tags.given}
+                slices[slice_id] = _without(slice_id, part, untagged) if untagged else part
+        if not changed_keys(intent.slices, slices):
+            return intent
+        reduced = intent.model_copy(update={"slices": slices})
+        self._route(reduced, memory)
+        return reduced
 
     def tunnels(
         self, intent: Intent, memory: Memory, queued: bool, narrow: Mapping[TunnelId, int] = {}
@@ -115,6 +139,13 @@ class Planner:
         if self._addresses.update(intent.slices, of_slice):  # a union does not hash them again, which is slow
             self._all_addresses = frozenset[Interface]().union(*self._addresses.values.values())
         return self._all_addresses
+
+
+def _without(slice_id: str, part: SliceIntent, tunnels: set[TunnelId]) -> SliceIntent:
+    peers = {peer: end for peer, end in part.tunnels.items() if TunnelId(slice_id, peer) not in tunnels}
+    clients = {name: client for name, (key, client) in clients_of(slice_id, part).items() if key not in tunnels}
+    edge = part.edge.model_copy(update={"clients": clients}) if part.edge else None
+    return part.model_copy(update={"tunnels": peers, "edge": edge})
 
 
 def _routes(
@@ -191,16 +222,15 @@ def _alone(address: IPv4Interface | IPv6Interface) -> IPv4Network | IPv6Network:
     return ip_network(address.packed)  # from anything else it goes by way of text
 
 
-def endpoint_layout(endpoint: Endpoint, port: int) -> layout.Endpoint:
+def endpoint_layout(endpoint: Endpoint, port: int, host_addresses: tuple[Interface, ...]) -> layout.Endpoint:
+    allowed_macs = tuple(source for source in endpoint.allow or () if isinstance(source, str))
+    allowed_prefixes = tuple(source for source in endpoint.allow or () if not isinstance(source, str))
+    host = layout.Host(host_addresses, allowed_prefixes) if endpoint.type == "internal" else None
     if not endpoint.port_security:
-        return layout.Endpoint(port, endpoint.vlan)
-    allowed = endpoint.allow or ()
-    macs = (*filter(None, [endpoint.mac]), *(each for each in allowed if isinstance(each, str)))
-    prefixes = (
-        *map(_alone, endpoint.ip or ()),
-        *(a for a in allowed if not isinstance(a, str)),
-    )
-    return layout.Endpoint(port, endpoint.vlan, macs, prefixes)
+        return layout.Endpoint(port, endpoint.vlan, host=host)
+    macs = (*filter(None, [endpoint.mac]), *allowed_macs)
+    prefixes = (*map(_alone, endpoint.ip or ()), *allowed_prefixes)
+    return layout.Endpoint(port, endpoint.vlan, macs, prefixes, host)
 
 
 def timed_from(last: Keyed | None, latest: Keyed, expire: int) -> Keyed:

@@ -6,7 +6,7 @@ import math
 import resource
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from pqslice.controller.protocol import Trouble
 
@@ -59,6 +59,10 @@ class Repairs:
         if count:
             log.warning("%s changed by something else, and put right: %d", kind, count)
             self._recent[kind] = self._standing().get(kind, 0) + count, time.monotonic()
+
+    def note_all(self, counts: Mapping[str, int]) -> None:
+        for kind, count in counts.items():
+            self.note(kind, count)
 
     def _standing(self) -> dict[str, int]:
         return {kind: count for kind, (count, when) in self._recent.items() if time.monotonic() < when + REPAIR_NOTICE}

@@ -42,13 +42,15 @@ FIXES = {
     "ovn_refused": "Correct its `external_ids:pqslice` keys, or make room. Its frames stay off Geneve meanwhile.",
     "ovn_no_switch": "Create the switch with `ovn-nbctl ls-add`, or correct the slice's `ovn.switch`.",
     "ovn_provider": "Remove that port, and reach the physical network through a router.",
-    "ovn_foreign_chassis": "Join it as a node, or keep the ports off it. What it sends goes in clear.",
+    "ovn_foreign_chassis": "Join it as a node, or keep the ports off it.",
+    "ovn_unknown_endpoint": "Give the endpoint its `mac`.",
     "ovn_unmarked_route": "Mark that switch too, or take it off the router. Until then routes into it are cut.",
     "ovn_gateway_port": "Set options:reside-on-redirect-chassis=true on the slice's router port, or "
     "options:redirect-type=bridged on the gateway port. Until then what is redirected is dropped.",
     "ovn_two_chassis": "Finish the migration, or request one chassis. Until then its frames are dropped.",
     "ovn_always_tunnel": "Run `ovn-nbctl remove NB_Global . options always_tunnel`. Until then frames are dropped.",
-    "ovn_overlay": "On {node}, run `ovs-vsctl set Open_vSwitch . external_ids:ovn-transport-zones={node}`.",
+    "ovn_overlay": "On {node}, run `ovs-vsctl set Open_vSwitch . external_ids:ovn-transport-zones={node}`. "
+    "Until then slices are stopped there.",
     "ovn_datapath": "Give {node} the `backend` that goes with OVN's bridge: kernel for system, engine for netdev.",
     "ca_rotation": "Bring back or remove what it waits for. If `pqslice ca rotate` was cut short, run it again.",
 }

@@ -6,21 +6,19 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from pqslice.common.derived import changed_keys
 from pqslice.common.errors import Clash, Forbidden, Problem
-from pqslice.controller.server import seats
-from pqslice.controller.server.state import REVOKED, Hold, SliceRecord, State
+from pqslice.controller.server import seats, vfs
+from pqslice.controller.server.state import REVOKED, Hold, State
 from pqslice.controller.server.view import View
-from pqslice.controller.topology import policy
+from pqslice.controller.topology import internal_subnets, policy
 from pqslice.controller.topology.admission import admit
 from pqslice.controller.topology.checks import check, check_slices, over_limits
 from pqslice.controller.topology.claims import Claims, usable_addresses
-from pqslice.controller.topology.model import AUTO
 from pqslice.controller.topology.reader import refusal
 from pqslice.dpu.backend import Address
 from pqslice.pqc.suite import Algorithms
 
 # The highest 64 are left to the nodes, for ports that only send.
 VNIS = range(1, (1 << 24) - 64)
-MOST_VFS = 1024
 
 
 def settle(before: View, draft: State, applied: Mapping[str, int], granted_only: bool = False) -> None:
@@ -29,7 +27,7 @@ def settle(before: View, draft: State, applied: Mapping[str, int], granted_only:
     edited = [name for name in changed if name in draft.slices]
     for name in edited:  # last in order, so that a clash is blamed on the newcomer
         draft.slices[name] = draft.slices.pop(name)
-    _refuse([*_take_vfs(draft, edited, granted_only), *seats.assign(draft, edited)])
+    _refuse([*vfs.assign(before.state, draft, changed, granted_only), *seats.assign(draft, edited)])
     seats.forget_orphaned_tokens(draft)
     view = View(draft, before)
     concerned = changed if view.has_the_ground_of(before) else [*before.state.slices | draft.slices]
@@ -38,6 +36,7 @@ def settle(before: View, draft: State, applied: Mapping[str, int], granted_only:
     _check(before, view, concerned, edited)
     if (draft.fabric, draft.members) != (before.state.fabric, before.state.members):
         _refuse(policy.check_members(view.topology, _identities(draft)))
+    _refuse(_new_subnet_overlaps(before, view, edited))
     _hold_what_is_freed(before, view, concerned, applied, revision)
     _forget_ovn(draft)
     _hold_revoked_keys(before, draft, revision)
@@ -64,6 +63,16 @@ def _check(before: View, view: View, concerned: list[str], edited: list[str]) ->
     _refuse([*refusals, *_room_in_cards(before, view, claims.tunnels)])
 
 
+def _new_subnet_overlaps(before: View, view: View, edited: list[str]) -> Iterator[Problem]:
+    """One that is stored already refuses no other change. Its node keeps the later slice's port out."""
+    for name in edited:
+        earlier = before.topology.slices.get(name)
+        for key, endpoint in view.topology.slices[name].endpoints.items():
+            if endpoint.type == "internal" and not (earlier and earlier.endpoints.get(key) == endpoint):
+                others = (other for other in view.slices_on[endpoint.node] if other != name)
+                yield from internal_subnets.check_endpoint(view.topology, name, key, others)
+
+
 def _identities(state: State) -> dict[str, Algorithms]:
     clients = ((f"{name}/{key}", seat) for name, record in state.slices.items() for key, seat in record.seats.items())
     of_clients = {name: Algorithms.of(seat.fingerprint) for name, seat in clients if seat.fingerprint}
@@ -86,34 +95,6 @@ def _refuse(problems: Iterable[Problem]) -> None:
 
 def _update(draft: State, name: str, **fields: object) -> None:
     draft.slices[name] = draft.slices[name].model_copy(update=fields)
-
-
-def _take_vfs(draft: State, edited: list[str], granted_only: bool) -> Iterator[Problem]:
-    def ports_of(record: SliceRecord) -> Iterator[tuple[str, str]]:
-        return ((each.node, record.ports.get(name, each.port)) for name, each in record.spec.endpoints.items())
-
-    wanting = [name for name in edited if any(port == AUTO for _, port in ports_of(draft.slices[name]))]
-    taken = {port for record in draft.slices.values() for port in ports_of(record)} if wanting else set()
-    shared = draft.shared.spec
-    for name in wanting:
-        record = draft.slices[name]
-        tenant, ports = record.spec.resolved(shared.defaults).tenant, dict(record.ports)
-        for key, endpoint in record.spec.endpoints.items():
-            if endpoint.port != AUTO or key in ports or endpoint.type == "internal":
-                continue
-            node, member = endpoint.node, draft.members.get(endpoint.node)
-            grants = {owner: each.ports.get(node, []) for owner, each in shared.tenants.items()}
-            own, reserved = grants.get(tenant or "", []), {port for each in grants.values() for port in each}
-            # A node that has reported no VFs gets the next name, and the endpoint waits for it.
-            vfs = (member and member.facts and member.facts.vfs) or (f"pf0vf{n}" for n in range(MOST_VFS))
-            choices = itertools.chain(own, () if granted_only else (vf for vf in vfs if vf not in reserved))
-            if port := next((each for each in choices if (node, each) not in taken), None):
-                ports[key] = port
-                taken.add((node, port))
-            else:
-                none_free = f"{node} has no free VF; free one, or make more with `pqslice dpu setup --vfs N`"
-                yield Clash(("slices", name, "endpoints", key, "port"), none_free, discreet="no granted port is free")
-        _update(draft, name, ports=ports)
 
 
 def _room_in_cards(before: View, view: View, tunnels: Mapping[str, int]) -> Iterator[Problem]:

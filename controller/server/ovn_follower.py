@@ -5,21 +5,24 @@ import contextlib
 import logging
 import ssl
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from typing import NoReturn
 
 from pqslice.common.errors import BadInput, PqsliceError, cause
 from pqslice.common.tasks import EXPECTED, Allowance, Nudge, first_to_end
-from pqslice.controller.server import ovn_plan
+from pqslice.controller.server import ovn_plan, ovn_rules
 from pqslice.controller.server.ovn_plan import Edit
+from pqslice.controller.server.ovn_rules import Rules
 from pqslice.controller.server.service import Service
 from pqslice.controller.server.state import ONLY, OVN, State
 from pqslice.controller.server.tokens import Caller
 from pqslice.controller.topology.model import Ovn
-from pqslice.ovs.ovn import databases, network
+from pqslice.ovs.ovn import network, northbound
 from pqslice.ovs.ovn.databases import Mirror
 from pqslice.ovs.ovn.network import Network
+from pqslice.ovs.ovsdb import Row
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +43,7 @@ async def follow(service: Service) -> NoReturn:
         if settings := wanted():
             await first_to_end(_Follower(service, settings).run(), until_other_than(settings))
             if service.state.shared.spec.ovn is None:
-                with contextlib.suppress(*EXPECTED):
-                    await _Follower(service, settings).leave()
+                await first_to_end(_Follower(service, settings).leave(), service.stored.until(wanted))
 
 
 class _Follower:
@@ -49,6 +51,8 @@ class _Follower:
         self._service, self._settings, self._nudge = service, settings, Nudge()
         self._north = Mirror("OVN_Northbound", network.NORTHBOUND, settings.northbound, self._tls, self._nudge)
         self._south = Mirror("OVN_Southbound", network.SOUTHBOUND, settings.southbound, self._tls, self._nudge)
+        self._awaits_nodes = False
+        self._has_waited_for_markers = False
 
     def _tls(self) -> ssl.SSLContext:
         """OVN's certificates name no host."""
@@ -64,24 +68,33 @@ class _Follower:
         return context
 
     async def run(self) -> None:
-        await first_to_end(self._north.run(), self._south.run(), self._watch_store(), self._keep_up())
+        await first_to_end(
+            self._north.run(), self._south.run(), self._watch_store(), self._watch_nodes(), self._keep_up()
+        )
 
     async def leave(self) -> None:
-        """OVN has gone from the topology, perhaps together with the last slices."""
+        """OVN has gone from the topology, perhaps together with the last slices. Returns once our rows have too."""
 
-        async def remove_ports() -> None:
-            while not self._north.connection:
-                await self._nudge.wait(None)
-            found = Network(self._north.tables, self._south.tables, self._service.state.head.deployment)
-            await self._north.connection.transact(*databases.localnet_changes(found.localnets, {}, ""))
+        async def remove_rows() -> None:
+            while True:
+                await self._nudge.wait(RETRY)
+                with contextlib.suppress(*EXPECTED):
+                    if self._north.connection:
+                        await self._write(self._operations(self._network(), {}, Rules()))
+                        return
 
-        async with asyncio.timeout(5 * RETRY):
-            await first_to_end(self._north.run(), remove_ports())
+        await first_to_end(self._north.run(), remove_rows())
 
     async def _watch_store(self) -> NoReturn:
         while True:
             await self._service.stored.next()
             self._nudge()
+
+    async def _watch_nodes(self) -> NoReturn:
+        while True:
+            await self._service.assessed.next()
+            if self._awaits_nodes:
+                self._nudge()
 
     async def _keep_up(self) -> NoReturn:
         allowance = Allowance(FOLLOWING_SHARE, BURST)
@@ -93,7 +106,8 @@ class _Follower:
                 except EXPECTED as error:
                     problem = cause(error)
                     await asyncio.sleep(RETRY / 4)  # noting it wakes us
-            if problem:
+            is_following = self._north.connection and self._south.connection
+            if (problem or is_following) and problem != self._service.state.overlay.problem:
                 with contextlib.suppress(*EXPECTED):
                     await self._service.store.change(partial(_note_problem, problem))
             await asyncio.sleep(allowance.spend(time.thread_time() - started))
@@ -101,8 +115,7 @@ class _Follower:
 
     async def _catch_up(self) -> bool:
         """Returns whether nothing was refused."""
-        service, deployment = self._service, self._service.state.head.deployment
-        found = Network(self._north.tables, self._south.tables, deployment)
+        service, found = self._service, self._network()
         # The fence comes first, so that a switch is shut in as soon as it is marked.
         if self._has_new_fence(found):
             await service.store.change(partial(ovn_plan.note_network, found, {}))
@@ -112,10 +125,53 @@ class _Follower:
             "ovn.bind", ovn_plan.moves(service.state, found)
         )
         await service.store.change(partial(ovn_plan.note_network, found, refusals))
-        operations = databases.localnet_changes(found.localnets, ovn_plan.localnets(service.state, found), deployment)
+        rules = ovn_rules.wanted(service.state, found, self._have_the_fence)
+        self._awaits_nodes = rules.awaits_nodes
+        if await self._mark_chassis_first(found, rules):
+            self._nudge()
+        else:
+            await self._write(self._operations(found, ovn_plan.localnets(service.state, found), rules))
+        return not refusals
+
+    def _network(self) -> Network:
+        """The tables are copied, because updates go on arriving while we wait for the store."""
+        north = defaultdict(dict, {name: dict(rows) for name, rows in self._north.tables.items()})
+        return Network(north, self._south.tables, self._service.state.head.deployment)
+
+    def _have_the_fence(self, nodes: Collection[str]) -> bool:
+        return self._service.have_applied(nodes, self._service.state.overlay.fence_revision)
+
+    async def _mark_chassis_first(self, found: Network, rules: Rules) -> bool:
+        """Where slices carry traffic and there are no markers, our ACLs would stop it until those are claimed."""
+        deployment = self._service.state.head.deployment
+        has_acls = any(northbound.drops_on(found.north, northbound.ACLS, deployment).values())
+        if has_acls or not found.localnets or not rules.chassis or self._has_waited_for_markers:
+            return False
+        await self._write(northbound.marker_changes(found.north, rules.chassis, deployment))
+        self._has_waited_for_markers = True
+        markers, deadline = (
+            [northbound.marker_port(each, deployment) for each in rules.chassis],
+            time.monotonic() + RETRY,
+        )
+        while time.monotonic() < deadline and not all(map(self._network().is_bound, markers)):
+            await self._nudge.wait(deadline - time.monotonic())
+        await asyncio.sleep(RETRY / 4)  # for the chassis to have flows by them
+        return True
+
+    def _operations(self, found: Network, localnets: Mapping[str, tuple[str, int]], rules: Rules) -> list[Row]:
+        """They go in one transaction, so that a route opens together with the rules on its router."""
+        north, deployment = found.north, self._service.state.head.deployment
+        return [
+            *northbound.localnet_changes(found.localnets, localnets, deployment),
+            *northbound.marker_changes(north, rules.chassis, deployment),
+            *northbound.drop_changes(north, northbound.ACLS, rules.acls, deployment),
+            *northbound.drop_changes(north, northbound.POLICIES, rules.policies, deployment),
+            *northbound.disabling_changes(north, rules.stopped_ports, deployment),
+        ]
+
+    async def _write(self, operations: list[Row]) -> None:
         if operations and self._north.connection:
             await self._north.connection.transact(*operations)
-        return not refusals
 
     def _has_new_fence(self, found: Network) -> bool:
         ovn_plan.note_network(found, {}, draft := self._service.state.draft())

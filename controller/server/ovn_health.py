@@ -15,6 +15,7 @@ _EFFECTS = {
     "ovn_provider": "down",
     "ovn_foreign_chassis": "degraded",
     "ovn_refused": "degraded",
+    "ovn_unknown_endpoint": "degraded",
 }
 
 

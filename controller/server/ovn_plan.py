@@ -7,8 +7,10 @@ from functools import partial
 from pqslice.common.errors import BadInput
 from pqslice.controller.protocol import Localnet
 from pqslice.controller.server import edits, ovn_marks
-from pqslice.controller.server.state import ONLY, OVN, Finding, LogicalPort, OvnRecord, State, SwitchRecord
+from pqslice.controller.server.state import ONLY, OVN, Finding, LogicalPort, OvnRecord, SliceRecord, State, SwitchRecord
+from pqslice.controller.topology.model import Slice
 from pqslice.ovs.ovn import bypasses
+from pqslice.ovs.ovn.fence import Fence
 from pqslice.ovs.ovn.network import Network, Switch
 
 Edit = Callable[[State], None]
@@ -21,14 +23,18 @@ class Attachment:
 
 
 def attachments(state: State, network: Network) -> dict[str, Attachment]:
-    """By the name of each slice that has `ovn`. A declared slice comes before a mark."""
+    """By the name of each slice that has `ovn`. A declared slice comes before a mark, and then whoever had it first."""
+    by_localnet = {port.name: network.switches[port.switch] for port in network.localnets}
+    wanting = []
+    for name, record in state.slices.items():
+        if record.spec.ovn:
+            called = record.spec.ovn.switch
+            held = _switch_held(state, record, called, network, by_localnet)
+            wanting.append((record.managed_by == OVN, held is None, name, called, held))
     found: dict[str, Attachment] = {}
     owners: dict[str, str] = {}
-    wanting = [
-        (each.managed_by == OVN, name, each.spec.ovn.switch) for name, each in state.slices.items() if each.spec.ovn
-    ]
-    for _, name, called in sorted(wanting):
-        exact = network.switches.get(called)
+    for _, _, name, called, held in sorted(wanting, key=lambda each: each[:3]):
+        exact = held or network.switches.get(called)
         matches = [exact] if exact else [each for each in network.switches.values() if each.is_called(called)]
         if len(matches) != 1:
             many = f"{len(matches)} logical switches are called {called}; name one by its UUID"
@@ -40,11 +46,28 @@ def attachments(state: State, network: Network) -> dict[str, Attachment]:
                 None, Finding(code="ovn_no_switch", message=f"the switch {called} belongs to the slice {owner}")
             )
         elif ways_out := matches[0].ways_out:
-            leaves = f"the switch {called} reaches a physical network in clear, by its port {ways_out[0]}"
+            leaves = f"the switch {called} is stopped, since its port {ways_out[0]} leads to a physical network"
             found[name] = Attachment(matches[0], Finding(code="ovn_provider", message=leaves))
         else:
             found[name] = Attachment(matches[0])
     return found
+
+
+def _switch_held(
+    state: State, record: SliceRecord, called: str, network: Network, by_localnet: Mapping[str, Switch]
+) -> Switch | None:
+    """A name only finds a switch. The slice then keeps it, whatever it or any other is called later."""
+    known = state.switches.get(record.id)
+    if known is None or known.found_as != called:
+        return None
+    # A database that is restored from a backup has new UUIDs, but still has our port.
+    return network.switches.get(known.uuid or "") or by_localnet.get(Localnet.of(record.id, record.vni).name)
+
+
+def protected_switches(network: Network, attached: Mapping[str, Attachment]) -> set[str]:
+    """Those of slices, and those whose mark has not made a slice."""
+    of_slices = {each.switch.uuid for each in attached.values() if each.switch}
+    return of_slices | {uuid for uuid, each in network.switches.items() if ovn_marks.is_marked(each)}
 
 
 def marked(state: State, network: Network) -> Iterator[tuple[Switch, Edit]]:
@@ -120,48 +143,76 @@ def note_network(network: Network, refusals: Mapping[str, str], draft: State) ->
     """Stores the fence, and what status shows. `refusals` are by slice, or by the UUID of a switch that has none."""
     found, nodes = attachments(draft, network), nodes_by_chassis(draft)
     slices = {each.switch.uuid: name for name, each in found.items() if each.switch}
-    fenced = slices.keys() | {uuid for uuid, each in network.switches.items() if ovn_marks.is_marked(each)}
+    protected = protected_switches(network, found)
     earlier, records = draft.overlay, dict[str, SwitchRecord]()
     for name, attachment in found.items():
-        key = draft.slices[name].id
-        record = _describe(network, attachment, slices, nodes) or draft.switches.get(key)
-        refused = refusals.get(name) or (attachment.switch and refusals.get(attachment.switch.uuid))
-        if record and refused:
-            findings = [each for each in record.findings if each.code != "ovn_refused"]
-            record = record.model_copy(update={"findings": [*findings, Finding(code="ovn_refused", message=refused)]})
-        records |= {key: record} if record else {}
+        entry = draft.slices[name]
+        known = draft.switches.get(entry.id)
+        record = _describe(network, attachment, slices, nodes, known)
+        findings = [each for each in record.findings if each.code not in ("ovn_refused", "ovn_unknown_endpoint")]
+        if refused := refusals.get(name) or (attachment.switch and refusals.get(attachment.switch.uuid)):
+            findings.append(Finding(code="ovn_refused", message=refused))
+        findings += _unknown_endpoints(entry.spec)
+        called = entry.spec.ovn.switch if entry.spec.ovn else None
+        found_as = called if attachment.switch or (known and known.found_as == called) else None
+        records[entry.id] = record.model_copy(update={"findings": findings, "found_as": found_as})
     draft.switches = records
-    # Keys that the southbound database has lost for now stay fenced: the chassis still forward by them.
-    is_whole = fenced <= network.of_switch.keys()
-    fence = bypasses.fence_for(network, fenced) if fenced or found else None
-    if fence and earlier.fence and not is_whole:
-        fence = fence.joined_with(earlier.fence)
     strays = [
         f"the switch {network.switches[key].name}: {why}"
         for key, why in refusals.items()
-        if key in fenced - slices.keys()
+        if key in protected - slices.keys()
     ]
-    draft.ovn[ONLY] = OvnRecord(fence=fence, refused=sorted(strays))
+    fence = _fence(network, protected, bool(found), earlier.fence)
     if fence != earlier.fence:
         draft.advance()
+    fence_revision = earlier.fence_revision if fence == earlier.fence else draft.revision
+    draft.ovn[ONLY] = OvnRecord(
+        fence=fence, fence_revision=fence_revision, problem=earlier.problem, refused=sorted(strays)
+    )
+
+
+def _fence(network: Network, protected: set[str], has_slices: bool, earlier: Fence | None) -> Fence | None:
+    """The chassis forward by the southbound database. While that differs from the northbound, nothing is lifted."""
+    fence = bypasses.fence_for(network, protected) if protected or has_slices else None
+    if earlier is None:
+        return fence
+    lingering = {datapath.key for uuid, datapath in network.of_switch.items() if uuid not in network.switches}
+    if protected <= network.of_switch.keys() and lingering.isdisjoint(earlier.datapaths):
+        return fence
+    return Fence.union([earlier, fence or earlier])
+
+
+def _unknown_endpoints(spec: Slice) -> Iterator[Finding]:
+    """OVN could not tell what is behind such an endpoint from a router that someone has just added."""
+    for name, endpoint in spec.endpoints.items():
+        if not endpoint.mac and (not endpoint.ip or any(not isinstance(each, str) for each in endpoint.allow or ())):
+            message = f"the endpoint {name} has no `mac`, so OVN passes IP only for an `ip` that it declares"
+            yield Finding(code="ovn_unknown_endpoint", message=message)
 
 
 def _describe(
-    network: Network, attachment: Attachment, slices: Mapping[str, str], nodes: Mapping[str, str]
-) -> SwitchRecord | None:
+    network: Network,
+    attachment: Attachment,
+    slices: Mapping[str, str],
+    nodes: Mapping[str, str],
+    earlier: SwitchRecord | None,
+) -> SwitchRecord:
     switch = attachment.switch
     if switch is None or attachment.finding:
         named = {"name": switch.name, "uuid": switch.uuid} if switch else {}
         return SwitchRecord.model_validate(named | {"findings": [attachment.finding]})
     if (datapath := network.of_switch.get(switch.uuid)) is None:
-        return None
+        if earlier and earlier.uuid == switch.uuid:
+            return earlier
+        waiting = Finding(code="ovn_no_switch", message=f"ovn-northd has not taken up the switch {switch.name} yet")
+        return SwitchRecord(name=switch.name, uuid=switch.uuid, findings=[waiting])
     reach = network.reach(datapath)
     findings = [Finding(code=code, message=text) for code, text in bypasses.findings(network, datapath, slices)]
     for chassis in sorted({each for path in reach for port in path.ports for each in port.chassis} - nodes.keys()):
         findings.append(
             Finding(
                 code="ovn_foreign_chassis",
-                message=f"the chassis {chassis} has one of its ports or routes, and is no node",
+                message=f"the chassis {chassis} is no node, so its ports and routes in this slice are stopped",
             )
         )
     ports = {

@@ -113,7 +113,8 @@ class Service:
             if not draft.same_intent(stored):
                 allocation.settle(before, draft, self._applied(), granted_only=caller.role == "tenant")
             changes = difference.between(stored, draft)
-            if is_audited := draft.revision != stored.revision or draft.tokens != stored.tokens:
+            unrevised = (draft.tokens, draft.used_ports) != (stored.tokens, stored.used_ports)
+            if is_audited := draft.revision != stored.revision or unrevised:
                 _audit(draft, caller, action, target, changes)
             records = (each.slices.get(change.name) for change in changes for each in (stored, draft))
             return result, changes, {node for record in records if record for node in record.members}, is_audited

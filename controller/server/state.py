@@ -10,13 +10,13 @@ from pydantic import ValidationError
 from pqslice.common import formats
 from pqslice.common.errors import printable
 from pqslice.controller.protocol import Facts, Record
+from pqslice.controller.server import migrations
 from pqslice.controller.topology.model import Fabric, Node, Slice
 from pqslice.controller.topology.values import Address, Interface
 from pqslice.ovs.ovn.fence import Fence
 from pqslice.pqc.suite import Algorithms
 
-# Each takes the whole store, as {kind: {key: record}}, to the next format. None may change `servers` or `meta.format`.
-MIGRATIONS: formats.Steps = ()
+MIGRATIONS: formats.Steps = (migrations.to_format_2,)
 OVN = "ovn"  # the manager of a slice that a mark made
 REVOKED = "key of "  # starts the name of a hold for a removed node
 ONLY = ""  # the key of a record that there is one of
@@ -133,6 +133,7 @@ class SwitchRecord(Record):
 
     name: str | None = None
     uuid: str | None = None
+    found_as: str | None = None  # the slice's `ovn.switch` at the time
     ports: dict[str, LogicalPort] = {}
     routed_to: list[str] = []  # slices
     findings: list[Finding] = []
@@ -140,6 +141,7 @@ class SwitchRecord(Record):
 
 class OvnRecord(Record):
     fence: Fence | None = None
+    fence_revision: int = 0  # of its last change
     problem: str = ""  # why OVN cannot be followed
     refused: list[str] = []  # why marked switches have no slice
 
@@ -149,6 +151,12 @@ class Hold(Record):
 
     nodes: list[str]
     revision: int
+
+
+class UsedPort(Record):
+    """A port that has left a slice. A guest of these owners may still be behind it."""
+
+    owners: list[str]  # each "tenant NAME", or for a slice without a tenant "slice NAME ID"
 
 
 class Token(Record):
@@ -182,6 +190,7 @@ class State:
     switches: dict[str, SwitchRecord] = field(default_factory=dict)  # by slice id
     ovn: dict[str, OvnRecord] = field(default_factory=dict)
     holds: dict[str, Hold] = field(default_factory=dict)
+    used_ports: dict[str, UsedPort] = field(default_factory=dict)  # by NODE/PORT
     tokens: dict[str, Token] = field(default_factory=dict)
     audit: dict[str, AuditEntry] = field(default_factory=dict)
 
@@ -225,6 +234,7 @@ KINDS: dict[str, type[Record]] = {
     "switches": SwitchRecord,
     "ovn": OvnRecord,
     "holds": Hold,
+    "used_ports": UsedPort,
     "tokens": Token,
     "audit": AuditEntry,
 }

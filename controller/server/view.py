@@ -169,7 +169,7 @@ class View:
             ports=self.topology.ports,
             servers=head.servers,
             roots=head.rotation.roots if head.rotation else [],
-            fence=self.state.overlay.fence if node in self.facts and self.facts[node].chassis else None,
+            fence=self.state.overlay.fence,
             uplink_capacity=self.capacity(node),
             peers=peers,
             guests=[guest for name in names for guest in self._guests(name, node)] if steers else [],

@@ -20,7 +20,7 @@ from pqslice.common.files import write_private
 from pqslice.common.tasks import EXPECTED
 from pqslice.controller.client import LABS, Client, lab_name, path_of
 from pqslice.controller.gateways import reports
-from pqslice.controller.node.disk import Disk
+from pqslice.controller.node.disk import FILES, Disk, Fences, PortNumbers, TenantPorts
 from pqslice.controller.settings import Settings
 from pqslice.controller.support import doctor
 from pqslice.dpu.engine_client import EngineControl
@@ -36,8 +36,8 @@ _ON_A_NODE = {
     "xfrm-states": "ip -statistics xfrm state list nokeys",
     "xfrm-policies": "ip -statistics xfrm policy",
     "queues": "tc -statistics qdisc",
-    "shield": "nft list table netdev pqslice",
-    "shield-errors": "nft list table inet pqslice",
+    "rules": "ip rule",
+    "host-filters": "nft list table inet pqslice",
     "ovn-fence": "nft list table inet pqslice-ovn",
     "devlink": "devlink port",
     "journal": "journalctl --no-pager --lines=5000 --unit=pqslice*",
@@ -83,6 +83,9 @@ def _sources(settings: Settings, connect: Callable[[], Client]) -> Iterator[tupl
     if os.access(Disk(settings.node_dir).identity_file, os.F_OK):
         for name in ("intent.json", "memory.json", "enrolment.json"):
             yield f"node/{name}", (settings.node_dir / name).read_bytes
+        for file in (settings.node_dir / FILES[kind] for kind in (PortNumbers, TenantPorts, Fences)):
+            if file.exists():
+                yield f"node/{file.name}", file.read_bytes
         for name, command in _ON_A_NODE.items():
             yield f"node/{name}.txt", partial(_run, command, settings)
         if (gateways := reports.directory(settings.run_dir) / reports.FILE).exists():

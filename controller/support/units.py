@@ -15,7 +15,7 @@ NAMES: dict[Role, tuple[str, ...]] = {
     "server": (SERVER,),
     "gateway": (GATEWAY,),
     "node": (CONTROLLER, ENGINE, GUARD),
-    "client": (CLIENT,),
+    "client": (CLIENT, GUARD),
 }
 
 _CONFINED = """UMask=0077
@@ -67,9 +67,9 @@ PrivateDevices=yes
 {daemon}
 """,
     GUARD: """[Unit]
-Description=pqslice block policies, so that no slice leaves in clear
+Description=pqslice filters, so that no slice leaves in clear and no tenant reaches this machine
 DefaultDependencies=no
-After=local-fs.target systemd-modules-load.service
+After=local-fs.target systemd-modules-load.service nftables.service
 Before=network-pre.target ovs-vswitchd.service
 Wants=network-pre.target
 
@@ -145,7 +145,8 @@ SystemCallFilter=mount
 """,
     CLIENT: """[Unit]
 Description=pqslice client
-After=network-online.target
+After={guard} network-online.target
+Requires={guard}
 Wants=network-online.target
 StartLimitIntervalSec=0
 

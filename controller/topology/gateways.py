@@ -75,3 +75,8 @@ class Gateway(Section):
 def port_of(slice_id: str, name: str) -> str:
     """The interface by which a gateway's router joins the bridge."""
     return "pqs-gw" + hashlib.sha256(f"{slice_id}/{name}".encode()).hexdigest()[:9]
+
+
+def mac_of(port: str) -> str:
+    """Of the router behind that port. It is the same after a restart, so that tenants' neighbour caches stay right."""
+    return (b"\x02" + hashlib.sha256(port.encode()).digest()[:5]).hex(":")

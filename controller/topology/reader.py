@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from pqslice.common.errors import BadInput, Clash, Conflict, Problem, cause
-from pqslice.controller.topology import document
+from pqslice.controller.topology import document, internal_subnets
 from pqslice.controller.topology.admission import admit
 from pqslice.controller.topology.checks import check, over_limits
 from pqslice.controller.topology.document import Document, Path
@@ -75,7 +75,7 @@ def refusal(problems: Iterable[Problem], parsed: Document | None = None, source:
 
 def _check_all(topology: Topology) -> list[Problem]:
     resolved = topology.resolved()
-    problems = list(check(resolved))
+    problems = [*check(resolved), *internal_subnets.check(resolved)]
     if any(problem.path[0] != "slices" or len(problem.path) < 3 for problem in problems):
         return problems
     unsound = {problem.path[1] for problem in problems}

@@ -9,22 +9,10 @@ from pqslice.ovs.ovn.network import Datapath, Network
 def fence_for(network: Network, switches: Collection[str]) -> Fence:
     own = {network.of_switch[each] for each in switches if each in network.of_switch}
     reach = {each for datapath in own for each in network.reach(datapath)}
-    addresses = {
-        address for datapath in own for port in datapath.ports if port.is_a_guests for address in port.addresses
-    }
-
-    def may_use_them(datapath: Datapath) -> bool:
-        guests = (port for port in datapath.ports if port.is_a_guests)
-        return any(not port.addresses or not addresses.isdisjoint(port.addresses) for port in guests)
-
-    others = (each for each in network.datapaths if each not in own and may_use_them(each))
-    overlapping = {each.key for datapath in others for each in network.reach(datapath) if each not in own}
     unmarked = [each for each in reach if each.switch and each not in own]
     return Fence(
         datapaths=sorted(each.key for each in reach if each in own or not each.switch),
         router_ports=sorted((each.key, port.key) for each in unmarked for port in each.ports if port.peer),
-        sources=sorted(addresses, key=lambda address: (address.version, address)),
-        overlapping=sorted(overlapping),
     )
 
 

@@ -1,4 +1,4 @@
-"""Mirrors of OVN's two databases, and our localnet ports in the northbound one."""
+"""Mirrors of OVN's two databases."""
 
 import asyncio
 import ssl
@@ -9,8 +9,7 @@ from typing import NoReturn
 from pqslice.common.errors import PqsliceError, cause
 from pqslice.common.tasks import EXPECTED, first_to_end, keep_trying
 from pqslice.ovs import ovsdb
-from pqslice.ovs.ovn.network import OWNER_KEY, PHYSNET, Localnet
-from pqslice.ovs.ovsdb import OvsdbError, Row, to_map
+from pqslice.ovs.ovsdb import OvsdbError, Row
 
 
 class Mirror:
@@ -80,25 +79,3 @@ class Mirror:
     def _update(self, update: ovsdb.Update) -> None:
         ovsdb.apply(update, self.tables)
         self._changed()
-
-
-def localnet_changes(present: Sequence[Localnet], wanted: Mapping[str, tuple[str, int]], deployment: str) -> list[Row]:
-    """`wanted` gives a name and a tag by switch. A port that no switch has is deleted by the database."""
-
-    def mutate(switch: str, verb: str, port: list[str]) -> Row:
-        where = [["_uuid", "==", ["uuid", switch]]]
-        return {"op": "mutate", "table": "Logical_Switch", "where": where, "mutations": [["ports", verb, port]]}
-
-    sound = {each.switch: each for each in present if wanted.get(each.switch) == (each.name, each.tag)}
-    operations = [
-        mutate(each.switch, "delete", ["uuid", each.uuid]) for each in present if sound.get(each.switch) != each
-    ]
-    for number, (switch, (name, tag)) in enumerate(wanted.items()):
-        if switch not in sound:
-            row = {"name": name, "type": "localnet", "addresses": "unknown", "tag_request": tag}
-            labels = {"options": to_map({"network_name": PHYSNET}), "external_ids": to_map({OWNER_KEY: deployment})}
-            operations.append(
-                {"op": "insert", "table": "Logical_Switch_Port", "uuid-name": f"port{number}", "row": row | labels}
-            )
-            operations.append(mutate(switch, "insert", ["named-uuid", f"port{number}"]))
-    return operations

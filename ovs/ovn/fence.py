@@ -1,19 +1,25 @@
-"""Standing nftables rules that drop a slice's frames if OVN puts them into Geneve.
+"""A chassis's standing filters, which drop a slice's frames if OVN puts them into Geneve. Pure.
 
 They match bytes at fixed places, which OVN's packets have: no IP options, and one Geneve option with the logical ports.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from ipaddress import IPv4Address, IPv6Address
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from pqslice.common import bpf
+from pqslice.common.bpf import NETWORK_HEADER, Test
+
 GENEVE_PORT = 6081
-TABLES = ("inet pqslice-ovn", "netdev pqslice-ovn")
+TABLE = "inet pqslice-ovn"
+# The second gets no rules. It is named so that an upgrade removes it, since its keys would grow stale.
+TABLES = (TABLE, "netdev pqslice-ovn")
 # In bytes from the start of the UDP header.
-_VNI, _INGRESS_PORT, _FRAME = 12, 20, 24
-_SOURCE_AT = {4: (0x0800, 14 + 12, 32), 6: (0x86DD, 14 + 8, 128)}  # the EtherType, the place in the frame, the bits
+_DESTINATION_PORT, _VNI, _INGRESS_PORT = 2, 12, 20
+_IP_HEADERS = {4: (20, 9), 6: (40, 6)}  # by version: the length, and where the protocol is
+_UDP, _VLAN, _TAGGED_HEADER = 17, 0x8100, 18
 
 Key = Annotated[int, Field(ge=0, lt=1 << 24)]
 
@@ -23,51 +29,55 @@ class Fence(BaseModel):
 
     datapaths: list[Key] = []  # the slices' switches, and the routers that they reach
     router_ports: list[tuple[Key, Key]] = []  # by which they would enter other switches
-    # For a route that was made a moment ago: the slices' own addresses, unless another switch may use them too.
-    sources: list[IPv4Address | IPv6Address] = []
-    overlapping: list[Key] = []
 
-    def joined_with(self, other: "Fence") -> "Fence":
-        return Fence(
-            **{key: [*dict.fromkeys([*getattr(other, key), *getattr(self, key)])] for key in Fence.model_fields}
+    @classmethod
+    def union(cls, fences: Collection["Fence"]) -> "Fence":
+        return cls(
+            datapaths=sorted({key for fence in fences for key in fence.datapaths}),
+            router_ports=sorted({port for fence in fences for port in fence.router_ports}),
         )
 
 
-def chains(fence: Fence, ports: Collection[int], devices: Collection[str]) -> list[str]:
-    """The kernel's tunnels pass the output hook. The userspace datapath's pass only its `devices`' egress."""
-    lines = _chain(TABLES[0], "output", [f"udp dport {_set(ports)} {rule}" for rule in _rules(fence, "th", 0)])
-    if devices:
-        names = _set(f'"{name}"' for name in sorted(devices))
-        rules = [f"{head} {rule}" for head, udp in _framings(ports) for rule in _rules(fence, "ll", udp)]
-        lines += _chain(TABLES[1], f"egress devices = {names}", rules)
-    return lines
+def programs(fence: Fence, udp_ports: Collection[int]) -> list[bpf.Program]:
+    """For tc, on each device that Geneve may leave by. Both of OVS's datapaths pass that."""
+    ports_by_datapath = defaultdict(list)
+    for datapath, port in fence.router_ports:
+        ports_by_datapath[datapath].append(port)
+
+    def vni_in(udp: int, keys: Iterable[int]) -> Test:
+        return Test(udp + _VNI, 4, tuple(key << 8 for key in keys), mask=0xFFFFFF00)
+
+    rules = []
+    for is_udp, udp in _framings():
+        is_geneve = [*is_udp, Test(udp + _DESTINATION_PORT, 2, tuple(sorted(udp_ports)))]
+        rules.append([*is_geneve, vni_in(udp, fence.datapaths)])
+        for datapath, ports in ports_by_datapath.items():
+            rules.append([*is_geneve, vni_in(udp, [datapath]), Test(udp + _INGRESS_PORT, 2, tuple(ports))])
+    return bpf.assemble(rules)
 
 
-def _chain(table: str, hook: str, rules: list[str]) -> list[str]:
-    head = f"add chain {table} fence {{ type filter hook {hook} priority -500; }}"
-    return [head, *(f"add rule {table} fence {rule} counter drop" for rule in rules)]
+def _framings() -> Iterator[tuple[list[Test], int]]:
+    """The tests that a UDP packet passes, with or without a VLAN tag, and where its UDP header then is."""
+    for version, (length, protocol_at) in _IP_HEADERS.items():
+        ethertype = bpf.ETHERTYPES[version]
+        untagged = [bpf.protocol_is(ethertype)]
+        tagged = [bpf.protocol_is(_VLAN), Test(_TAGGED_HEADER - 2, 2, (ethertype,))]
+        for is_ip, start in [(untagged, NETWORK_HEADER), (tagged, _TAGGED_HEADER)]:
+            yield [*is_ip, Test(start + protocol_at, 1, (_UDP,))], start + length
 
 
-def _framings(ports: Collection[int]) -> Iterator[tuple[str, int]]:
-    """What a Geneve packet starts with on an Ethernet, tagged or not, and where its UDP header is."""
-    for ip, tag in [(14, ""), (18, "@ll,96,16 0x8100 ")]:
-        for kind, protocol, length in [(0x0800, 9, 20), (0x86DD, 6, 40)]:
-            is_udp = f"{tag}@ll,{8 * (ip - 2)},16 {kind} @ll,{8 * (ip + protocol)},8 17"
-            yield f"{is_udp} @ll,{8 * (ip + length + 2)},16 {_set(ports)}", ip + length
-
-
-def _rules(fence: Fence, base: str, udp: int) -> Iterator[str]:
-    def field(at: int, bits: int) -> str:
-        return f"@{base},{8 * (udp + at)},{bits}"
-
+def chain(fence: Fence, udp_ports: Collection[int]) -> list[str]:
+    """For nftables. It covers the kernel's tunnels on any device, also on one that is made later."""
+    vni, ingress_port = f"@th,{8 * _VNI},24", f"@th,{8 * _INGRESS_PORT},16"
+    matches = []
     if fence.datapaths:
-        yield f"{field(_VNI, 24)} {_set(fence.datapaths)}"
+        matches.append(f"{vni} {_set(fence.datapaths)}")
     if fence.router_ports:
-        yield f"{field(_VNI, 24)} . {field(_INGRESS_PORT, 16)} {_set(f'{a} . {b}' for a, b in fence.router_ports)}"
-    elsewhere = f"{field(_VNI, 24)} != {_set(fence.overlapping)} " if fence.overlapping else ""
-    for version, (kind, at, bits) in _SOURCE_AT.items():
-        if sources := [f"{int(each):#x}" for each in fence.sources if each.version == version]:
-            yield f"{elsewhere}{field(_FRAME + 12, 16)} {kind} {field(_FRAME + at, bits)} {_set(sources)}"
+        matches.append(
+            f"{vni} . {ingress_port} {_set(f'{datapath} . {port}' for datapath, port in fence.router_ports)}"
+        )
+    rules = [f"add rule {TABLE} fence udp dport {_set(sorted(udp_ports))} {match} counter drop" for match in matches]
+    return [f"add chain {TABLE} fence {{ type filter hook output priority -500; }}", *rules]
 
 
 def _set(members: Iterable[object]) -> str:

@@ -15,6 +15,7 @@ _PAST_THE_KERNEL = ("dpdk", "afxdp")
 @dataclass(frozen=True)
 class Overlay:
     ports: frozenset[int]  # UDP
+    addresses: frozenset[str]  # that it is sent from
     devices: frozenset[str]  # by which the userspace datapath may send it
     exists: bool  # whether there is a tunnel to another chassis now
     unfenceable: str  # why no rule can stop it
@@ -32,6 +33,11 @@ class ChassisSettings:
     @property
     def bridge(self) -> str:
         return self.get("ovn-bridge") or "br-int"
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether OVN hands any switch's frames to our bridge."""
+        return bool(self.mapping_changes(None))
 
     def get(self, key: str) -> str:
         return self.labels.get(self._in_force(key), "")
@@ -66,6 +72,7 @@ class ChassisSettings:
         numbers = {int(port) for each in tunnels if (port := each.options.get("dst_port", "")).isdecimal()}
         return Overlay(
             ports=frozenset({GENEVE_PORT, *numbers}),
+            addresses=frozenset(address.strip() for address in self.get("ovn-encap-ip").split(",")),
             devices=frozenset(name for name, kind in physical.items() if in_userspace and kind in ("", "system")),
             exists=bool(tunnels),
             unfenceable=next((reason for reason, holds in reasons.items() if holds), ""),

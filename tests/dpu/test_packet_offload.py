@@ -42,10 +42,6 @@ PEER = {
 EVENTS = [("toggle", 1), ("toggle", 2), ("rekey", 1), ("rekey", 2), ("flap", 0), ("restart", 0)]
 
 
-def unchanged():
-    return AsyncMock(were_changed=AsyncMock(return_value=False))
-
-
 class Switch:
     """OVS with tc offload. The card's copy of a flow goes only when the datapath is purged."""
 
@@ -57,7 +53,8 @@ class Switch:
             AsyncMock(return_value=Mock(damaged=0)),
             AsyncMock(),
         )
-        self.flows, self.shield = (), unchanged()
+        self.flows, self.isolation = (), AsyncMock(read_back=AsyncMock(return_value={}))
+        self.lacks_numbers = Mock(return_value=False)
         self.bridge = SimpleNamespace(ports={}, setting=lambda _: str(card.hw_offload), set_setting=self.set_setting)
 
     async def set_setting(self, *_):
@@ -100,7 +97,7 @@ class World:
         links = AsyncMock(all=AsyncMock(return_value={"p0": UPLINK}))
         disk = SimpleNamespace(save=lambda memory: setattr(self, "memory", memory))
         tunnels, guarantees = Tunnels("a", backend, Mock()), AsyncMock(queued=False)
-        chassis = AsyncMock(devices=[], settings=SimpleNamespace(name=None), fence=unchanged())
+        chassis = AsyncMock(settings=SimpleNamespace(name=None), read_back=AsyncMock(return_value={}))
         idle = {"channels": Mock(), "door": Mock(narrow={}), "prober": Mock(), "nudge": Mock()}
         parts = "a", NODE, disk, self.memory, links, Switch(self.card), backend, tunnels
         self.path = DataPath(*parts, guarantees=guarantees, chassis=chassis, **idle)

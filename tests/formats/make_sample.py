@@ -8,7 +8,10 @@ import shutil
 import sys
 from pathlib import Path
 
+from support import eventually
 from support.fabric import Fabric, pair, two_nodes
+
+from pqslice.lab.ovn import REMOTES
 
 _GATEWAY = {"node": "a", "method": "ppk", "psk_file": "full.psk", "mtu": 1400}
 EVERY_KEY = {
@@ -65,10 +68,14 @@ def main(sample):
     }
     topology = two_nodes({"red": pair(0), "full": EVERY_KEY, "gone": pair(3)}, **fabric_keys)
     topology["nodes"]["host"] = {"address": "198.51.100.1", "uplink": "p0", "offload": "steer"}
-    with Fabric.up(topology) as fabric:
+    topology["slices"]["switched"], topology["ovn"] = {"ovn": {"switch": "blue"}}, REMOTES
+    with Fabric.up(topology | {"slices": {"switched": topology["slices"]["switched"]}}) as fabric:
+        fabric.write("PUT", "/topology", topology, wait=0)
+        eventually(lambda: fabric.lab.follow()["slices"][0]["clients"]["laptop"]["state"] == "up", fabric.logs)
         fabric.api.post("/slices/full/clients/invited/token").raise_for_status()
         fabric.api.post("/tokens", json={"name": "acme-ci", "role": "tenant", "tenant": "acme"}).raise_for_status()
         fabric.write("DELETE", "/slices/gone")
+        fabric.until(lambda now: all(node["applied_revision"] == now["revision"] for node in now["nodes"]))
         fabric.cli("backup", sample / "backup.json")
         expected = {path: fabric.api.get(f"/{path}").json() for path in ("topology", "tokens", "audit")}
         expected["vnis"] = {each["name"]: each["vni"] for each in fabric.status()["slices"]}

@@ -29,8 +29,12 @@ SAMPLES = sorted(each.parent for each in Path(__file__).parent.glob("*/expected.
 each_sample = pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
 
 
+def read(file):
+    return json.loads(file.read_text())
+
+
 def expected(sample):
-    return json.loads((sample / "expected.json").read_text())
+    return read(sample / "expected.json")
 
 
 def test_there_is_a_sample_of_every_format():
@@ -49,7 +53,19 @@ def test_a_backup_and_a_nodes_files_open_whole(sample):
     intent, memory = saved.load(Intent), saved.load(disk.Memory)
     assert intent == View(state).intent("a") and saved.load(disk.Enrolment).servers == state.head.servers
     assert wanted.Planner("a").remember(intent, memory) is memory, "its tunnels would get other tags, and be cut"
+    for kind in (disk.PortNumbers, disk.TenantPorts, disk.Fences):
+        if (file := saved.directory / disk.FILES[kind]).exists():
+            assert saved.load(kind).model_dump(mode="json", exclude_defaults=True) | {"format": 1} == read(file)
     assert saved.identity().root == Deployment(sample / "server").issuer().root
+
+
+def test_a_slice_of_format_1_keeps_the_switch_that_it_had_found():
+    store = read(SAMPLES[0] / "backup.json")["store"]
+    red = store["slices"]["red"]
+    red["spec"]["ovn"], store["switches"] = {"switch": "called"}, {red["id"]: {"name": "called", "uuid": "found"}}
+    store["ovn"] = {"": {"fence": {"datapaths": [3], "sources": ["10.0.0.1"], "overlapping": [4]}}}
+    state = records.from_documents(store)
+    assert (state.switches[red["id"]].found_as, state.overlay.fence.datapaths) == ("called", [3])
 
 
 @each_sample

@@ -3,12 +3,14 @@
 import pytest
 
 from pqslice.common.errors import Conflict
+from pqslice.controller.node.placement import Machine, place
 from pqslice.controller.protocol import Facts
 from pqslice.controller.server import allocation, edits
 from pqslice.controller.server.state import ONLY, Member, Meta, State
 from pqslice.controller.server.view import View
-from pqslice.controller.topology.model import Topology
+from pqslice.controller.topology.model import Slice, Topology
 from pqslice.dpu.kernel.plan import MOST_OFFLOADED_TUNNELS
+from pqslice.dpu.links import Link
 
 ENDS = {"endpoints": {node: {"node": node, "port": "auto"} for node in "ab"}}
 
@@ -48,3 +50,61 @@ def test_a_card_is_filled_only_as_far_as_leaves_room_to_rekey():
     assert 2 * len(View(full).intent("a").slices) <= 2047
     with pytest.raises(Conflict, match="its card holds 1,000"):
         applied(full, names)
+
+
+def with_slices(state, **slices):
+    draft = state.draft()
+    nodes = {"a": {"address": "192.0.2.1"}, "b": {"address": "192.0.2.2"}}
+    edits.apply_topology(draft, Topology(name="f", nodes=nodes, slices=slices), True, False)
+    allocation.settle(View(state), draft, {})
+    return draft
+
+
+def on_a(*names, tenant=None, **ips):
+    endpoints = {name: {"node": "a", "port": "auto", "ip": ips.get(name)} for name in names}
+    return {"tenant": tenant, "endpoints": endpoints}
+
+
+@pytest.mark.parametrize("port", ["auto", "pf0vf0"])
+@pytest.mark.parametrize(("old", "new"), [("acme", "rival"), ("acme", None), (None, None)])
+def test_a_used_vf_goes_to_no_other_tenant(port, old, new):
+    used = {"tenant": old, "endpoints": {"vm": {"node": "a", "port": port}}}
+    first = with_slices(joined(vfs=["pf0vf0", "pf0vf1"]), x=used)
+    for before in (first, with_slices(first)):
+        assert with_slices(before, y=on_a("vm", tenant=new)).slices["y"].ports == {"vm": "pf0vf1"}
+        with pytest.raises(Conflict, match="pqslice port release a/pf0vf0"):
+            with_slices(before, y=on_a("vm", "more", tenant=new))
+
+
+def test_a_tenant_gets_its_own_used_vf_back():
+    emptied = with_slices(with_slices(joined(vfs=["pf0vf0"]), x=on_a("vm", tenant="acme")))
+    again = with_slices(emptied, y=on_a("other", tenant="acme"))
+    assert again.slices["y"].ports == {"other": "pf0vf0"} and not again.used_ports
+
+
+def test_a_renamed_endpoint_keeps_its_vf():
+    ips = {"web": "10.0.0.1/24", "db": "10.0.0.2/24"}
+    state = with_slices(joined(), x=on_a("gone", "plain", "web", "db", tenant="acme", **ips))
+    state = with_slices(state, x=on_a("plain", "web", "db", tenant="acme", **ips))
+    renamed = on_a("bare", "data", "www", tenant="acme", data=ips["db"], www=ips["web"])
+    state = with_slices(state, x=renamed)
+    assert state.slices["x"].ports == {"bare": "pf0vf1", "www": "pf0vf2", "data": "pf0vf3"}
+    assert with_slices(state, y=renamed).slices["y"].ports == state.slices["x"].ports
+
+
+def internal(number, ip):
+    return {"endpoints": {"host": {"node": "a", "port": f"host{number}", "type": "internal", "ip": ip}}}
+
+
+def test_an_overlap_of_internal_subnets_is_refused_but_one_that_is_stored_blocks_nothing():
+    state = with_slices(joined(), x=internal(0, "10.0.0.1/24"), y=internal(1, "10.1.0.1/24"))
+    with pytest.raises(Conflict, match="overlaps the subnet of x/host"):
+        with_slices(state, x=internal(0, "10.0.0.1/24"), y=internal(1, "10.0.0.129/25"))
+    state.slices["y"] = state.slices["y"].model_copy(update={"spec": Slice(**internal(1, "10.0.0.2/24"))})
+    for edit in (lambda draft: edits.demand_rekey(draft, "y"), lambda draft: edits.remove_node(draft, "b", True)):
+        edit(draft := state.draft())
+        allocation.settle(View(state), draft, {})
+        assert draft.revision > state.revision
+    uplink = Link("p0", 1)
+    placement = place(View(state).intent("a"), Machine({"p0": uplink}, uplink, {}, {}))
+    assert list(placement.ports) == ["host0"] and "another slice's subnet" in placement.unplaced["host1"].reason

@@ -120,3 +120,20 @@ def test_with_tls_the_api_may_listen_anywhere(server, tmp_path):
     assert "CERTIFICATE_VERIFY_FAILED" in pqslice("status", program=program, status=1, NO_PROXY="*", **remote).stderr
     server.system.stop("@server", "second")
     assert "warn" not in server.system.log("@server", "second").read_text().lower()
+
+
+def test_a_used_vf_is_listed_and_given_to_another_tenant_once_released(server):
+    def create(name):
+        body = {"name": name, "tenant": name, "endpoints": {"vm": {"node": "b", "port": "auto"}}}
+        return server.api.post("/slices", json=body).json()["status"]["endpoints"]["vm"]["port"]
+
+    first = create("old")
+    assert "take it out of that first" in server.cli("port", "release", f"b/{first}", status=2).stderr
+    server.api.delete("/slices/old").raise_for_status()
+    assert {"node": "b", "port": first, "used_by": ["tenant old"]} in server.cli("port", "list", "--json").json["items"]
+    assert create("early") != first and f"b/{first}" in server.cli("port", "list").stdout
+    server.api.post(f"/nodes/b/ports/{first}/release", params={"dry_run": True}).raise_for_status()
+    server.cli("port", "release", f"b/{first}")
+    assert server.api.get("/audit").json()["items"][0]["action"] == "port.release"
+    assert "not waiting" in server.cli("port", "release", f"b/{first}", status=None).stderr
+    assert create("late") == first

@@ -6,7 +6,7 @@ import shlex
 
 from pqslice.lab.ovn import REMOTES
 from support import eventually
-from support.traffic import CANARY, Tap, Wire
+from support.traffic import CANARY, Tap, Wire, chattering
 
 
 def topology(nodes, **keys):
@@ -76,15 +76,25 @@ class Operator:
             found.append(Wire(underlay.frames, [f"192.0.2.{number}" for number in range(1, 9)]))
             assert not overlay.heard(CANARY) and not found[0].leaks
 
+    def chattering(self, vm, other):
+        return chattering(self.fabric, f"{vm[:-1]}/{vm}", self.address(other), f"{vm[:-1]}#".encode())
+
     def fenced(self, node):
-        """Packets that the fence has dropped since it was last made."""
+        """Packets that the fence has dropped, in nftables and in tc."""
         rules = json.loads(self.fabric.run(node, "nft", "--json", "list", "ruleset"))["nftables"]
         ours = (each["rule"] for each in rules if each.get("rule", {}).get("chain") == "fence")
-        return sum(step["counter"]["packets"] for rule in ours for step in rule["expr"] if "counter" in step)
+        qdiscs = json.loads(self.fabric.run(node, "tc", "-json", "-statistics", "qdisc"))
+        in_tc = sum(each["drops"] for each in qdiscs if each["kind"] == "clsact" and "overlay" in each["dev"])
+        return in_tc + sum(step["counter"]["packets"] for rule in ours for step in rule["expr"] if "counter" in step)
+
+    def remove_filters(self, node):
+        self.fabric.run(node, "nft", "flush", "ruleset")
+        for device in ("overlay0", "br-overlay"):
+            self.fabric.run(node, "tc", "qdisc", "delete", "dev", device, "clsact", check=False)
 
     def is_stopped_by_the_fence(self, vm, node, other):
         def attempt():
             before = self.fenced(node)
             return not self.pings(vm, other, "-W0.3") and self.fenced(node) > before
 
-        return eventually(attempt, lambda: f"the fence dropped nothing: {self.fabric.status()['warnings']}")
+        return eventually(attempt, lambda: "the fence dropped nothing")

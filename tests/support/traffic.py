@@ -79,25 +79,55 @@ def passes(sender, receiver, packet, mac="02:00:00:00:00:01"):
     return any(each.endswith(bytes(packet)[18:]) for each in receiver.frames[before:])
 
 
+@contextlib.contextmanager
+def repeating(action, pause=0.005):
+    """For as long as the block runs. A send may fail, since a filter or a missing route can be what stops it."""
+    stop = threading.Event()
+
+    def repeat():
+        while not stop.wait(pause * (10 if IN_VM else 1)):
+            with contextlib.suppress(OSError):
+                action()
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+@contextlib.contextmanager
+def chattering(fabric, target, address, label=b""):
+    """Datagrams with the canary."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with fabric.socket(target, family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as sender:  # noqa: SIM117
+        with repeating(lambda: sender.sendto(CANARY + label, (address, 9))):
+            yield
+
+
 class Stream:
     """Numbered frames both ways between a slice's two endpoints, for as long as the block runs."""
 
     MACS = ("02:00:00:00:00:01", "02:00:00:00:00:02")
 
-    def __init__(self, fabric, name, per_second=500):
-        self._taps = [Tap(fabric, f"{name}/{end}") for end in ("one", "two")]
+    def __init__(self, fabric, name, per_second=500, tenants=(), macs=MACS):
+        self._taps, self._macs = [Tap(fabric, each) for each in tenants or (f"{name}/one", f"{name}/two")], macs
         self._pause, self._stop, self.label = 1 / per_second, threading.Event(), name.encode() + b"#"
         self._thread = threading.Thread(target=self._send)
         self.sent = 0
 
     def _send(self):
         while not self._stop.wait(self._pause):
-            for tap, source, to in zip(self._taps, self.MACS, reversed(self.MACS), strict=True):
-                tap.send(frame(self.label + b"%08d" % self.sent, to, source))
+            for tap, source, to in zip(self._taps, self._macs, reversed(self._macs), strict=True):
+                with contextlib.suppress(OSError):  # its link is down
+                    tap.send(frame(self.label + b"%08d" % self.sent, to, source))
             self.sent += 1
 
     def _received(self, tap):
-        return [int(each.partition(self.label)[2][:8]) for each in tap.frames if self.label in each]
+        numbers = (each.partition(CANARY + self.label)[2][:8] for each in tap.frames)
+        return [int(each) for each in numbers if each.isdigit()]
 
     def is_flowing(self):
         """Whether frames that are sent from now on arrive, both ways."""

@@ -204,6 +204,65 @@ def test_a_guest_reaches_its_slice_and_its_plaintext_goes_nowhere(fabric):
     assert "security" not in (host / "state/node/intent.json").read_text()
 
 
+@contextlib.contextmanager
+def watching_the_lan(fabric):
+    """Fails if the canary leaves the laptop in clear. Gives a function that sends it in each way that a program can."""
+
+    def send(address="10.0.0.2"):
+        for device in (b"", b"eth0"):
+            with fabric.socket("red/laptop", socket.AF_INET, socket.SOCK_DGRAM) as sender, contextlib.suppress(OSError):
+                sender.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, device)
+                sender.sendto(CANARY, (address, 9))
+
+    with Tap(fabric, NAT, None) as lan:
+        yield send
+        assert not lan.heard(CANARY)
+        send(GATEWAY)  # the control
+        eventually(lambda: lan.heard(CANARY))
+
+
+@contextlib.contextmanager
+def lan_route_to_the_slice(fabric):
+    """As a DHCP server can push. The router also answers for the slice's addresses."""
+    (route,) = json.loads(fabric.run("red/laptop", "ip", "-json", "route", "get", GATEWAY))
+    neighbour = "10.0.0.2 lladdr ff:ff:ff:ff:ff:ff dev eth0"
+    fabric.system.ip("red+laptop", [f"route add 10.0.0.0/25 via {route['gateway']} dev eth0 onlink"])
+    fabric.system.ip("red+laptop", [f"neighbour replace {neighbour}"])
+    try:
+        yield
+    finally:
+        fabric.system.ip("red+laptop", ["route delete 10.0.0.0/25", f"neighbour delete {neighbour}"])
+
+
+def test_no_route_of_the_lan_draws_the_slices_traffic(fabric):
+    with watching_the_lan(fabric) as send, lan_route_to_the_slice(fabric), Tap(fabric, "red/db") as db:
+        send()
+        assert fabric.pings("red/laptop", "10.0.0.2") and db.heard(CANARY)
+        with fabric.paused("red+laptop", "client"):
+            fabric.run("red/laptop", "nft", "flush", "ruleset")
+            fabric.system.ip("red+laptop", ["rule add priority 5 lookup main"])  # as a VPN may
+            send()
+            fabric.system.ip("red+laptop", ["rule delete priority 5"])
+
+
+def test_from_a_boot_until_connect_nothing_for_the_slice_leaves(fabric):
+    fabric.lab.stop("red/laptop", None, kill=True)
+    boot = (
+        "ip link delete pqs0; tc qdisc delete dev eth0 clsact; ip rule delete priority 72; ip rule delete priority 73"
+    )
+    fabric.run("red/laptop", "sh", "-c", boot, check=False)
+    fabric.run("red/laptop", PQSLICE, "guard")
+    try:
+        with watching_the_lan(fabric) as send:
+            send()
+            with lan_route_to_the_slice(fabric):
+                send()
+    finally:
+        fabric.lab.start("red/laptop", None)
+    eventually(lambda: fabric.pings("red/laptop", "10.0.0.2"))
+    until(fabric, "red/laptop", lambda now: now["state"] == "up")
+
+
 def test_traffic_outlasts_the_gateways_controller_and_a_client_comes_back_under_a_new_ca(fabric):
     old_root = Identity.load(file := home(fabric, "red/laptop") / "state/client/identity.pem").root
     with Transfer(fabric, "red/laptop", "red/db", "10.0.0.2") as transfer:
@@ -228,4 +287,6 @@ def test_a_revoked_client_is_cut_off_and_says_so(fabric):
     eventually(lambda: not fabric.system.pid("red+laptop", "client"))
     assert "this client was revoked" in fabric.system.log("red+laptop", "client").read_text()
     assert fabric.run("red/laptop", PQSLICE, "disconnect") == "Disconnected.\n"
-    assert "pqs0" not in fabric.run("red/laptop", "ip", "link")
+    assert "nothing to block" in fabric.run("red/laptop", PQSLICE, "guard")
+    left = fabric.run("red/laptop", "sh", "-c", "ip link; ip rule; ip -6 rule; tc qdisc")
+    assert not any(word in left for word in ("pqs0", "10.0.0.0", "prohibit", "clsact"))

@@ -113,33 +113,32 @@ def test_a_lost_localnet_port_leaks_nothing_and_comes_back(fabric, nbctl):
         nbctl.until_pings("red1", "red2")
 
 
-def test_a_lost_mapping_leaks_nothing_but_would_without_the_fence(fabric, nbctl):
+def test_a_lost_mapping_leaks_nothing_even_after_a_firewalls_flush_but_would_without_the_fence(fabric, nbctl):
     fabric.was_damaged = True
     with fabric.paused("a", "controller"):
         with nbctl.watching():
+            fabric.run("a", "nft", "flush", "ruleset")
             fabric.run(
                 "a", "ovs-vsctl", "set", "Open_vSwitch", ".", "external_ids:ovn-bridge-mappings=theirs:br-theirs"
             )
             assert nbctl.is_stopped_by_the_fence("red1", "a", "red2")
-        fabric.run("a", "nft", "flush", "ruleset")
+        nbctl.remove_filters("a")
         with Tap(fabric, "@overlay", None) as overlay:
             nbctl.pings("red1", "red2", "-W0.3")
             assert overlay.heard(CANARY)
-    fabric.until(lambda now: "nftables rules: 2" in str(now["warnings"]))
+    fabric.until(lambda now: "nftables rules: 1, tc filters: 2" in str(now["warnings"]))
     with nbctl.watching():
         nbctl.until_pings("red1", "red2")
 
 
-def test_a_route_to_an_unmarked_switch_leaks_nothing_from_its_first_packet(fabric, nbctl):
+def test_a_route_to_an_unmarked_switch_is_cut_and_the_switch_works_on(fabric, nbctl):
     with nbctl.watching():
-        with fabric.paused("@server", "server"):
-            nbctl.route("grey")
-            assert nbctl.is_stopped_by_the_fence("red1", "a", "grey2")
+        nbctl.route("grey")
         assert "grey" in str(fabric.until_warned("ovn_unmarked_route")["warnings"])
         fabric.until_healthy()
-        fabric.run("red/red1", "ip", "address", "add", "10.1.0.99/24", "dev", "eth0")
-        before = nbctl.fenced("a")
-        assert not nbctl.pings("red1", "grey2", "-W0.3", "-I10.1.0.99") and nbctl.fenced("a") > before
+        with fabric.paused("@server", "server"):
+            nbctl("--wait=hv lr-policy-del router")  # which leaves it to the fence
+            assert nbctl.is_stopped_by_the_fence("red1", "a", "grey2")
     assert nbctl.pings("grey1", "grey2")
     nbctl.unroute("grey")
     fabric.until_warned()
@@ -241,5 +240,7 @@ def test_removal_restores_what_was_there(fabric, nbctl):
     fabric.api.put("/topology", json=ovn.topology("abc") | {"ovn": None}, params={"prune": True}).raise_for_status()
     eventually(lambda: "pqslice" not in nbctl("show") + labels(fabric, "a") + labels(fabric, "c"))
     assert 'ovn-bridge-mappings="theirs:br-theirs"' in labels(fabric, "a") and "mappings" not in labels(fabric, "b")
+    assert not "".join(nbctl(f"list {table}") for table in ("ACL", "Logical_Router_Policy", "HA_Chassis_Group"))
     eventually(lambda: "fence" not in fabric.run("a", "nft", "list", "ruleset"))
+    assert "clsact" not in fabric.run("a", "tc", "qdisc", "show", "dev", "overlay0")
     nbctl.until_pings("red1", "red2")

@@ -118,12 +118,13 @@ def test_unchecked_tenants_keep_their_tags_and_still_cannot_reach_the_node(fabri
         assert not any(each[6:12].hex(":") == port_mac for each in one.frames)
         assert "put right" not in fabric.logs()  # for the tests above too, since this one excuses the fabric
         fabric.was_damaged = True
-        with fabric.paused("a", "controller"):  # which puts the chain back
-            fabric.run("a", "nft", "delete", "chain", "netdev", "pqslice", "tenants0")  # the control
+        with fabric.paused("a", "controller"):  # which puts the filters back
+            fabric.run("a", "sh", "-c", "nft flush ruleset; tc qdisc delete dev pf0vf2 clsact")  # the control
             knock()
         assert node.recv(99, socket.MSG_DONTWAIT) == CANARY
-    fabric.until(lambda now: "nftables rules: 1" in str(now["warnings"]))
+    fabric.until(lambda now: "nftables rules: 1, tc filters: 1" in str(now["warnings"]))
     eventually(lambda: "pf0vf2" in fabric.run("a", "nft", "list", "ruleset"))
+    eventually(lambda: "bytecode" in fabric.run("a", "tc", "filter", "show", "dev", "pf0vf2", "ingress"))
     fabric.write("DELETE", "/slices/open")
 
 

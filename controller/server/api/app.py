@@ -20,6 +20,7 @@ from pqslice.controller.server.api import (
     gateways,
     observing,
     operations,
+    ports,
     problems,
     reference,
     slices,
@@ -74,7 +75,7 @@ def make_app(service: Service, nodes: Nodes) -> FastAPI:
 
 def _routed() -> FastAPI:
     app = FastAPI(openapi_url=None, generate_unique_id_function=lambda route: route.name, redirect_slashes=False)
-    for part in (slices, clients, gateways, fabric, observing, traffic, operations):
+    for part in (slices, clients, gateways, fabric, ports, observing, traffic, operations):
         app.include_router(part.router, prefix="/api/v1", responses=_GUARDED)
     app.include_router(observing.metrics_router, responses=_GUARDED)
     app.include_router(_open)

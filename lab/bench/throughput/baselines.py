@@ -18,7 +18,7 @@ from pqslice.lab.blueprint import wire
 from pqslice.lab.lab import Lab
 from pqslice.lab.system import System
 from pqslice.lab.wiring import Wiring
-from pqslice.ovs import shield
+from pqslice.ovs import host_filters
 
 BRIDGE = "br0"
 
@@ -69,8 +69,10 @@ def _add_bridge(system: System, node: str, ports: list[str], mtu: int, backend: 
     system.run(node, "ovs-vsctl", "--timeout=60", *(word for each in commands for word in ("--", *each.split())))
     system.ip(node, [f"link set {BRIDGE} txqueuelen {TUN_QUEUE} up"])
     if backend == "engine":
-        chains = ["add table netdev baseline", *shield.drop_at_ingress(ports, "netdev baseline")]
-        system.run(node, "nft", "-f", "-", stdin="\n".join(chains) + "\n")
+        (drop,) = host_filters.DROP_EVERYTHING
+        for port in ports:
+            system.run(node, "tc", "qdisc", "add", "dev", port, "clsact")
+            system.run(node, "tc", "filter", "add", "dev", port, "ingress", "bpf", "da", "bytecode", drop)
     switches.widen_buffers(system.pid(node, "ovs") or 0)
 
 

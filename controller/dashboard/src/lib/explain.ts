@@ -60,6 +60,7 @@ export const DROP_CAUSES: Record<string, string> = {
   over_max: "Sent faster than the slice's limit",
   forged_source: "From an address that the endpoint does not own",
   tagged: "A VLAN tag on an endpoint that checks sources",
+  not_for_node: "For a node's internal port, but not to its address or not from its subnet",
   no_key: "The tunnel had no keys, so the frame was not sent",
   no_slice: "From a port or tunnel that is in no slice",
   oversize: "Larger than the slice's MTU",
