@@ -1,4 +1,4 @@
-"""Every kind of fault once. For a long run: pytest tests/system/test_chaos.py --soak 3600 --seed 7"""
+"""Every kind of fault, and some pairs. For a long run: pytest tests/system/test_chaos.py --soak 3600 --seed 7"""
 
 import pytest
 from support.chaos import Chaos
@@ -14,4 +14,5 @@ def test_the_promises_hold_under_faults(pytestconfig):
     topology = two_nodes(slices, defaults={"security": {"rekey": "20s"}})
     topology["nodes"]["c"] = {"address": "192.0.2.3"}
     with Fabric.up(topology) as fabric:
-        Chaos(fabric, SLICES, pytestconfig.getoption("seed")).run(Chaos.FAULTS, pytestconfig.getoption("soak"))
+        chaos = Chaos(fabric, SLICES, pytestconfig.getoption("seed"))
+        chaos.run(Chaos.FAULTS, Chaos.WORST_PAIRS, 4, pytestconfig.getoption("soak"))

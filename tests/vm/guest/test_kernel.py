@@ -10,9 +10,10 @@ import subprocess
 from ipaddress import ip_address
 
 import pytest
-from support import PATIENCE, PQSLICE, eventually
+from support import PATIENCE, PQSLICE, eventually, key_search
 from support.chaos import Chaos
 from support.fabric import Fabric, pair
+from support.intrusion import Intruder, hears, is_up, swap_names
 from support.traffic import CANARY, Stream, Tap, Transfer, Wire, frame
 
 from pqslice.common.namespaces import run_in
@@ -172,6 +173,63 @@ def test_one_slices_key_cannot_carry_anothers_vni(fabric, name):
         assert not wrong.heard(b"smuggled") and not right.heard(b"smuggled")
 
 
+def test_only_root_can_send_into_a_slice_from_its_outer_address(fabric):
+    (source, destination), vni = (
+        fabric.tunnel("pooled")["addresses"],
+        fabric.api.get("/slices/pooled").json()["status"]["vni"],
+    )
+    program = f"import socket, sys; s = socket.socket(type=2); s.bind(('{source}', 0)); "
+    program += f"s.sendto(bytes.fromhex(sys.argv[1]), ('{destination}', {VXLAN}))"
+    with Tap(fabric, "pooled/two") as tap, fabric.paused("pool-1", "controller"):
+        fabric.run("pool-1", "nft", "flush", "ruleset")
+        for user in (65534, 0):
+            packet = b"\x08\0\0\0" + (vni << 8).to_bytes(4, "big") + frame(b"from user %d." % user)
+            as_user = ("setpriv", f"--reuid={user}", "/usr/bin/python3", "-Sc", program, packet.hex())
+            fabric.run("pool-1", *as_user, check=False)
+        eventually(lambda: tap.heard(b"from user 0."))
+        assert not tap.heard(b"from user 65534.")
+    fabric.was_damaged = True
+
+
+def test_no_key_that_the_kernel_holds_is_kept_or_said_anywhere(fabric, tmp_path):
+    states = xfrm(fabric, "pool-1", "state", "list")
+    keys = [bytes.fromhex(each) for each in re.findall(r"aead \S+ 0x(\w{72})", states)]
+    texts = key_search.all_that_is_kept_or_said(fabric, "pool-1", tmp_path)
+    assert b"proto esp" in texts["pqslice-bundle/node/xfrm-states.txt"]
+    assert key_search.found_in(keys, texts | {"the control": states.encode()}) == ["the control"]
+
+
+def test_a_port_is_closed_whenever_the_kernels_datapath_does_not_hold_it(fabric):
+    fabric.was_damaged, body = True, pair(6, *NODES[2:4])
+    fabric.write("PUT", "/slices/brief", body)
+    with Intruder(fabric, "brief/one", "bare-3", "pf0vf6", "192.0.2.3") as brief:
+        assert not brief.got_in()
+        fabric.api.delete("/slices/brief", params={"wait": PATIENCE}).raise_for_status()  # the port stays
+        assert not is_up(fabric, "bare-3", "pf0vf6")
+        with fabric.paused("bare-3", "controller"):
+            fabric.run("bare-3", "sh", "-c", "ip link set pf0vf6 up; nft flush ruleset")
+            assert not brief.got_in()
+            fabric.run("bare-3", "tc", "qdisc", "delete", "dev", "pf0vf6", "clsact")  # as a boot does
+            assert brief.got_in()
+            fabric.run("bare-3", PQSLICE, "guard")
+            fabric.run("bare-3", "nft", "flush", "ruleset")
+            assert not brief.got_in() and fabric.pings("marked/one", "10.0.0.2")
+    fabric.write("PUT", "/slices/brief", body)
+    assert fabric.pings("brief/one", "10.0.0.2")
+    fabric.write("DELETE", "/slices/brief")
+
+
+def test_names_that_are_swapped_without_a_controller_count(fabric):
+    for far in ("marked-too/two", "marked/two"):
+        fabric.lab.stop("bare-3", "controller", kill=True)
+        swap_names(fabric, "bare-3", "pf0vf2", "pf0vf3")
+        fabric.system.log("bare-3", "controller").write_text("")
+        fabric.lab.start("bare-3", "controller")
+        eventually(lambda: "applied" in fabric.system.log("bare-3", "controller").read_text())
+        fabric.until_healthy()
+        assert hears(fabric, "marked/one", ["marked/two", "marked-too/two"], frame(b"out")) == {far}
+
+
 @pytest.mark.parametrize("name", SCHEMES)
 def test_forged_plaintext_is_dropped(fabric, name):
     with Tap(fabric, f"{name}/two") as tap, Tap(fabric, SLICES[name][1], "p0") as uplink:
@@ -249,7 +307,8 @@ def test_chaos_on_the_kernel(fabric):
     """Each fault that meets the kernel's SAs differently from the engine's. test_chaos.py has the rest."""
     faults = [Chaos.kill_ovs, Chaos.cut_link]
     faults = Chaos.FAULTS if SOAK else faults
-    Chaos(fabric, {name: SLICES[name] for name in ("pooled", "pooled-too", "marked")}, SEED).run(faults, SOAK)
+    chaos = Chaos(fabric, {name: SLICES[name] for name in ("pooled", "pooled-too", "marked")}, SEED)
+    chaos.run(faults, [(Chaos.reload_firewall, Chaos.kill_ovs)], seconds=SOAK)
 
 
 def test_a_deleted_slice_leaves_nothing(fabric):

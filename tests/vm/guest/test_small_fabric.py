@@ -41,12 +41,14 @@ def test_the_guard_alone_stops_geneve_and_plaintext(fabric, nbctl):
     """As after a boot at which the controller does not start."""
     fabric.lab.stop("a", "controller", kill=True)
     fabric.run("a", "ovs-vsctl", "remove", "Open_vSwitch", ".", "external_ids", "ovn-bridge-mappings")
-    fabric.run("a", "nft", "flush", "ruleset")
+    nbctl.remove_filters("a")
     with Tap(fabric, "@overlay", None) as overlay:
         eventually(lambda: (nbctl.pings("red1", "red2"), overlay.heard(CANARY))[1])
     fabric.run("a", "ip", "xfrm", "policy", "flush")
     fabric.run("a", PQSLICE, "guard")
     with nbctl.watching():
+        assert nbctl.is_stopped_by_the_fence("red1", "a", "red2")
+        fabric.run("a", "nft", "flush", "ruleset")
         assert nbctl.is_stopped_by_the_fence("red1", "a", "red2")
     assert fabric.run("a", "ip", "xfrm", "policy").count("action block") == 4
     fabric.lab.start("a", "controller")
@@ -58,16 +60,22 @@ def test_a_closed_vxlan_port_quotes_no_frame(fabric, nbctl):
     fabric.run("b", "ovs-vsctl", "del-port", "pqs-vxlan")
     with nbctl.watching():
         assert not nbctl.pings("red1", "red2")
-    fabric.run("b", "nft", "delete", "table", "inet", "pqslice")
+        fabric.run("b", "nft", "flush", "ruleset")
+        assert not nbctl.pings("red1", "red2")
+    fabric.run("b", "tc", "qdisc", "delete", "dev", "p0", "clsact")
     with Tap(fabric, "@network", None) as underlay:
         eventually(lambda: nbctl.pings("red1", "red2") or underlay.heard(CANARY))
-        assert underlay.heard(CANARY), "so the rule is what stopped it"
+        assert underlay.heard(CANARY), "so the filter is what stopped it"
     fabric.lab.start("b", "controller")
 
 
-def test_uninstall_leaves_the_kernel_and_ovn_as_they_were(fabric):
+def test_uninstall_keeps_the_fence_and_without_that_leaves_the_kernel_and_ovn_as_they_were(fabric, nbctl):
     fabric.lab.stop("a", "controller", kill=True)
-    fabric.run("a", PQSLICE, "uninstall", "--yes")
+    with nbctl.watching():
+        fabric.run("a", PQSLICE, "uninstall", "--yes")
+        assert not nbctl.pings("red1", "red2")
+    fabric.run("a", PQSLICE, "uninstall", "--yes", "--lift-fence")
+    assert "clsact" not in fabric.run("a", "tc", "qdisc") and "prohibit" not in fabric.run("a", "ip", "rule")
     for command in ("ip xfrm state", "ip xfrm policy", "nft list ruleset"):
         assert fabric.run("a", *command.split()) == ""
     assert fabric.run("a", "ovs-vsctl", "list-br").split() == ["br-int", "br-overlay"]
