@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from pqslice.controller.node.placement import Machine, Placement
 from pqslice.dpu.backend import Site
 from pqslice.dpu.links import Links
 from pqslice.ovs import layout, pipeline
-from pqslice.ovs.bridge import BRIDGE, REQUESTABLE_NUMBERS, Bridge, Datapath, Port
+from pqslice.ovs.bridge import BRIDGE, KERNEL_DATAPATH, REQUESTABLE_NUMBERS, Bridge, Datapath, Port
 from pqslice.ovs.flow_table import FlowTable, Inspection
 from pqslice.ovs.openflow import OpenFlow
 from pqslice.ovs.ovn.settings import ChassisSettings
@@ -74,6 +75,7 @@ class Switch:
             raise PqsliceError(problems[name])
         # OVS goes on listening to a device after another has taken its name.
         await self.bridge.remove_ports(self._replaced(placement, ports))
+        await self._free_renamed(ports)
         await self.bridge.add_ports({name: port for name, port in ports.items() if name not in problems})
         for name in carriers:
             await self._bring_up(name, placement)
@@ -120,6 +122,19 @@ class Switch:
             if name in placement.ports
             and (name not in ports or ports[name].number != (attached.port.number or attached.number))
         ]
+
+    async def _free_renamed(self, ports: Mapping[str, Port]) -> None:
+        """OVS looks a port of the kernel's datapath up by its name, so it can neither drop nor add a renamed one."""
+        numbered = {name for name, attached in self.bridge.ports.items() if attached.number}
+        if self.bridge.datapath != "system" or ports.keys() <= numbered:
+            return
+        links = await self._links.all()
+        stuck = {name for name in ports.keys() - numbered if name in links and links[name].master == KERNEL_DATAPATH}
+        if stuck:
+            await self.bridge.remove_ports(stuck & self.bridge.own_ports.keys())
+            listed = re.findall(r"(?m)^ +port (\d+): (\S+)$", await appctl(self.run_dir, "dpctl/show", KERNEL_DATAPATH))
+            for number in (number for number, name in listed if name in stuck):
+                await appctl(self.run_dir, "dpctl/del-if", KERNEL_DATAPATH, number)
 
     async def _bring_up(self, name: str, placement: Placement) -> None:
         attached, link = self.bridge.ports.get(name), (await self._links.all()).get(name)
