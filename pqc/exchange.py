@@ -49,6 +49,8 @@ EXCHANGE_TIMEOUT = 10.0
 FIRST_RETRY, LONGEST_RETRY = 0.2, 5.0
 MOST_AT_ONCE = 64
 MOST_INBOUND = 32  # SAs of one tunnel, so that a peer that rekeys without pause cannot fill the backend
+# How long our intent may take to bring a demand for a rekey that the peer has already acted on.
+DEMAND_LAG = 10.0
 EARLIEST_REKEY = 0.85  # of the interval; the jitter keeps tunnels that came up together from staying in step
 LATEST_REKEY = 1.25  # the responder's clock matters only if the initiator has a longer interval, so it gives it time
 
@@ -67,6 +69,7 @@ class _Exchange:
 
     offer: Offer
     started: float
+    demand: int  # of our own intent, when it started
     secret: hybrid.Initiator | None = None
     own_spi: int = 0
     peer_spi: int = 0
@@ -86,8 +89,9 @@ class Tunnel:
     last_terms: Terms | None = None
     keyed_at: float = -inf
     jitter: float = 1.0
-    demand_heard: int = 0
-    demand_met: int = 0
+    demand_met: int = 0  # always one that our own intent has had, so that no peer can meet a later one in advance
+    demand_heard: int = 0  # in the peer's last Request
+    demand_offered: int = 0  # in the last exchange, for DEMAND_LAG
     problem: str = ""
     exchange: _Exchange | None = None
     retry_at: float = -inf
@@ -95,21 +99,22 @@ class Tunnel:
     alarm: float = inf
 
     @property
-    def demand(self) -> int:
-        return max(self.policy.demand, self.demand_heard)
-
-    @property
     def next_epoch(self) -> int:
         return min(self.epoch + 1, HIGHEST_COUNT)  # a peer may have jumped to the end
 
     @property
     def needs_keys(self) -> bool:
-        return self.agreed != self.policy.terms or self.demand > self.demand_met
+        return self.agreed != self.policy.terms or self.policy.demand > self.demand_met
 
     @property
     def peer_sending(self) -> int | None:
         """The oldest inbound SA that the peer has not given up."""
         return next((spi for spi, until in self.receiving.items() if until == inf), None)
+
+    def note_demand_met(self) -> None:
+        """Both nodes hear of a demand, one after the other. One exchange is enough for that."""
+        wanted = self.policy.demand
+        self.demand_met = wanted if wanted == self.demand_offered else min(self.demand_met, wanted)
 
     def holding(self) -> Holding:
         return Holding(epoch=self.epoch, sending=self.sending, receiving=tuple(self.receiving))
@@ -146,6 +151,7 @@ class Keying:
             if tunnel.policy.terms != policy.terms:
                 self._abandon(slice_id)
             tunnel.policy, tunnel.retry_at = policy, -inf
+            tunnel.note_demand_met()
             self._wake(slice_id, -inf)
 
     def handle_removal(self, slice_id: str) -> None:
@@ -228,7 +234,7 @@ class Keying:
             case Offer():
                 return self._on_offer(message, tunnel, now)
             case Request():
-                tunnel.demand_heard = max(tunnel.demand_heard, message.demand)
+                tunnel.demand_heard = message.demand
                 if exchange is None:  # else the request crossed our offer, which answers it
                     tunnel.agreed, tunnel.retry_at = None, -inf
             case Reject() if message.offer is None or (exchange and message.offer == exchange.offer.spi):
@@ -272,9 +278,9 @@ class Keying:
             kem_key=secret.shares.kem,
             ecdh_key=secret.shares.ecdh,
             sending=tunnel.sending,
-            demand=tunnel.demand,
+            demand=max(tunnel.policy.demand, tunnel.demand_heard),
         )
-        tunnel.exchange = _Exchange(offer, now, secret, own_spi=offer.spi, psk=preshared)
+        tunnel.exchange = _Exchange(offer, now, tunnel.policy.demand, secret, own_spi=offer.spi, psk=preshared)
         self._under_way.add(slice_id)
         self._wake(slice_id, now + EXCHANGE_TIMEOUT)
         return Send(slice_id, offer)
@@ -301,7 +307,7 @@ class Keying:
             tag=b"",
         )
         keys = self._derive(shared, preshared, offer, accept)
-        tunnel.exchange = _Exchange(offer, now, None, accept.spi, offer.spi, accept.epoch, keys)
+        tunnel.exchange = _Exchange(offer, now, tunnel.policy.demand, None, accept.spi, offer.spi, accept.epoch, keys)
         tunnel.receiving[accept.spi] = inf
         return [
             AddInbound(offer.slice, accept.spi, keys.initiator.key, accept.epoch),
@@ -352,7 +358,8 @@ class Keying:
         self._peer_sends_under(tunnel, exchange.own_spi, now)
         self._abandon(offer.slice)
         tunnel.agreed = tunnel.last_terms = offer.terms
-        tunnel.keyed_at, tunnel.demand_met = now, offer.demand
+        tunnel.keyed_at, tunnel.demand_met, tunnel.demand_offered = now, exchange.demand, offer.demand
+        tunnel.note_demand_met()
         tunnel.problem, tunnel.retry_at, tunnel.retry_delay = "", -inf, FIRST_RETRY
         tunnel.jitter = self._jitter.uniform(EARLIEST_REKEY, 1) if self.is_initiator else LATEST_REKEY
         return Completed(offer.slice, now - exchange.started)
@@ -369,11 +376,15 @@ class Keying:
             del tunnel.receiving[spi]
         if tunnel.exchange and now >= tunnel.exchange.started + EXCHANGE_TIMEOUT:
             self._fail(slice_id, f"{self._peer} did not finish the key exchange", now)
+        if now >= tunnel.keyed_at + DEMAND_LAG:
+            tunnel.demand_offered = 0
+        elif tunnel.demand_offered > tunnel.demand_met:
+            self._wake(slice_id, tunnel.keyed_at + DEMAND_LAG)
         due = self._due(tunnel)
         if due <= now and self.is_initiator:
             self._queued[slice_id], due = None, inf
         elif due <= now:
-            actions.append(Send(slice_id, Request(slice=slice_id, demand=tunnel.demand)))
+            actions.append(Send(slice_id, Request(slice=slice_id, demand=tunnel.policy.demand)))
             due = self._back_off(tunnel, now)
         self._wake(slice_id, min([due, *tunnel.receiving.values()]))
         return actions

@@ -233,6 +233,21 @@ def test_rekeys_come_by_time_by_volume_and_once_for_a_demand():
         assert pair.epochs() == {4}
 
 
+@pytest.mark.parametrize("liar", [0, 1])
+@pytest.mark.parametrize("lie", [5, 1 << 47])
+def test_a_peer_cannot_meet_a_demand_in_advance(liar, lie):
+    pair = Pair()
+    pair.run(3)
+    pair.sides[liar].change("red", Policy(TERMS, 60, 10**6, lie))
+    pair.run(int(exchange.DEMAND_LAG) + 3)
+    honest = pair.sides[1 - liar]
+    epoch = honest.keying.tunnels["red"].epoch
+    honest.change("red", Policy(TERMS, 60, 10**6, 5))
+    assert honest.keying.tunnels["red"].demand_met < 5
+    pair.run(3)
+    assert (honest.keying.tunnels["red"].epoch, honest.keying.tunnels["red"].demand_met) == (epoch + 1, 5)
+
+
 def test_a_disagreement_is_explained_and_keeps_the_working_keys():
     pair = Pair()
     pair.run(2)
