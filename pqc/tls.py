@@ -37,6 +37,10 @@ class ChannelError(PqsliceError):
     """A channel could not be made, or broke."""
 
 
+class PeerRefused(ChannelError):
+    """The peer ended the handshake with an alert."""
+
+
 @dataclass(frozen=True)
 class Peer:
     subject: Subject
@@ -72,6 +76,8 @@ class Channel:
         self._plain = bytearray()
         self._verify_errors: set[int] = set()
         self._tls.set_app_data(self._verify_errors)
+        self._events = events = set[int]()
+        self._tls.set_info_callback(lambda _, event, __: events.add(event))
         self.peer: Peer | None = None
 
     @property
@@ -157,7 +163,8 @@ class Channel:
             for code in self._verify_errors.difference(_UNTIMELY):
                 why = "is from another deployment or CA" if code in _FOREIGN else f"is not valid (X.509 {code})"
                 raise ChannelError(f"the peer's certificate {why}") from None
-            raise ChannelError(f"TLS failed: {', '.join(reasons)}") from None
+            kind = PeerRefused if SSL.SSL_CB_READ_ALERT in self._events else ChannelError
+            raise kind(f"TLS failed: {', '.join(reasons)}") from None
         finally:
             with contextlib.suppress(SSL.WantReadError):
                 while not self._writer.is_closing():

@@ -17,7 +17,7 @@ from pqslice.controller.gateways.vici_client import Vici
 from pqslice.pqc import certificates, ppk
 from pqslice.pqc.certificates import Authority, Subject
 from pqslice.pqc.identity import Identity
-from pqslice.pqc.tls import PinnedEndpoint
+from pqslice.pqc.tls import PeerRefused, PinnedEndpoint
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ async def agree(ends: Ends, identity: Identity) -> tuple[str, Secret]:
                 channel.send(codec.encode(request.offer))
                 agreed = request.finish(ppk.decode(await channel.receive(ppk.LONGEST_MESSAGE)))
     except EXPECTED as error:
-        why = "it does not know this node's fingerprint" if " alert " in str(error) else cause(error)
+        why = "it does not know this node's fingerprint" if isinstance(error, PeerRefused) else cause(error)
         raise PqsliceError(f"no new PPK from `pqslice ppk` at {peer} port {rotation.port}: {why}") from None
     return rotated_ppk_id(ends.path, agreed.serial), agreed.key
 
