@@ -4,6 +4,7 @@ Unlike an nftables table, such a filter outlasts a firewall's reload. It needs n
 through a rename. It goes only with the device.
 """
 
+import asyncio
 import hashlib
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Literal
 
 from pqslice.common.bpf import Program
 from pqslice.common.errors import PqsliceError
+from pqslice.common.namespaces import run_in
 from pqslice.common.tasks import run_batch, run_tool
 from pqslice.dpu.links import Link
 
@@ -130,6 +132,16 @@ class Filters:
             links[name].index: frozenset(handle for handle in handles if handle >> 24 == self._top_byte)
             for name, handles in zip(names, listings, strict=True)
         }
+
+
+def try_out() -> str:
+    """Raises if this kernel cannot have our filters."""
+    lines = ["qdisc add dev lo clsact", 'filter add dev lo ingress bpf da bytecode "1,6 0 0 0"']
+    try:
+        run_in(None, lambda: asyncio.run(run_batch("tc", lines=lines)))  # in a namespace of its own
+    except PqsliceError as error:
+        raise PqsliceError(f"{error}; load the modules sch_ingress and cls_bpf") from None
+    return "tc has clsact and the BPF classifier"
 
 
 async def _qdiscs() -> dict[str, str]:

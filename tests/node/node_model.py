@@ -145,7 +145,7 @@ class Links(Part):
 
 
 class Bridge(Part):
-    localnets = {}
+    localnets, datapath = {}, "netdev"
 
     @property
     def ports(self):
