@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+MOST_PROBLEMS = 200  # in one refusal; nothing looks for more
+
 
 class PqsliceError(Exception):
     """Something failed. The message names the cause, and the cure if there is one."""
@@ -69,6 +71,18 @@ class NotFound(BadInput):
 
 class Forbidden(BadInput):
     """The caller may not do this."""
+
+
+class TooOften(PqsliceError):
+    """The caller has used up its share for now."""
+
+    def __init__(self, message: str, seconds_to_wait: float) -> None:
+        super().__init__(message)
+        self.seconds_to_wait = seconds_to_wait
+
+
+class Unauthenticated(PqsliceError):
+    """The caller has shown no credential that holds."""
 
 
 class Stale(BadInput):

@@ -9,7 +9,7 @@ import ssl
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 import httpx
@@ -62,23 +62,51 @@ def find_login(url: str | None) -> Login:
     url, token = url or os.environ.get("PQSLICE_URL"), Secret(os.fsencode(os.environ.get("PQSLICE_TOKEN", "")).strip())
     if url and token.reveal():
         return Login(url, token, os.environ.get("PQSLICE_CA_FILE"))
-    for login in _known_logins():
-        # A saved token goes only to the server that it was saved for.
-        if not url or url.rstrip("/") == login.url.rstrip("/"):
-            return Login(login.url, token if token.reveal() else login.token, login.ca_file)
-    if url:
+    # A saved token goes only to the server that it was saved for.
+    known = [each for each in _known_servers() if not url or url.rstrip("/") == each.login.url.rstrip("/")]
+    if url and not known:
         raise BadInput(f"there is no token for {printable(url)}; set PQSLICE_TOKEN, or run `pqslice login`")
-    as_root = "" if os.geteuid() == 0 else " (a lab needs root)"
-    raise PqsliceError(f"no server is known; run `pqslice login`, set PQSLICE_URL, or run `pqslice lab up`{as_root}")
+    if not known:
+        as_root = "" if os.geteuid() == 0 else " (a lab needs root)"
+        raise PqsliceError(
+            f"no server is known; run `pqslice login`, set PQSLICE_URL, or run `pqslice lab up`{as_root}"
+        )
+    login = _the_one_meant(known)
+    if not (token.reveal() or login.token.reveal()):
+        raise Unavailable(f"no answer from {login.url}; is `pqslice serve` running?")
+    return Login(login.url, token if token.reveal() else login.token, login.ca_file)
 
 
-def _known_logins() -> Iterator[Login]:
-    for file in (saved_login_file(), LABS / lab_name() / "login.json"):
-        if login := Login.load(file):
-            yield login
+@dataclass(frozen=True)
+class _Known:
+    login: Login
+    source: Literal["the saved login", "the lab", "this machine's server"]
+    is_named: bool  # by a variable
+
+
+def _known_servers() -> Iterator[_Known]:
+    if saved := Login.load(saved_login_file()):
+        is_named = bool(os.environ.get("PQSLICE_LOGIN_FILE"))
+        yield _Known(saved, "the saved login", is_named)
+        if is_named:
+            return
+    if lab := Login.load(LABS / lab_name() / "login.json"):
+        yield _Known(lab, "the lab", bool(os.environ.get("PQSLICE_LAB")))
     local = settings.load()
-    if os.access(token_file := local.server_dir / "admin.token", os.R_OK):
-        yield Login(f"unix://{local.run_dir}/api.sock", Secret(token_file.read_bytes().strip()))
+    if os.access(local.server_dir, os.R_OK):
+        token = local.root_token_file.read_bytes() if os.access(local.root_token_file, os.R_OK) else b""
+        is_named = bool(os.environ.get("PQSLICE_STATE_DIR") or os.environ.get("PQSLICE_CONFIG"))
+        yield _Known(Login(f"unix://{local.api_socket}", Secret(token)), "this machine's server", is_named)
+
+
+def _the_one_meant(known: list[_Known]) -> Login:
+    """A lab is easily forgotten, and a command that is meant for it must not reach a real server either."""
+    if all(each.source != "the lab" for each in known) or len({each.login.url.rstrip("/") for each in known}) == 1:
+        return known[0].login
+    if len(named := [each for each in known if each.is_named]) == 1:
+        return named[0].login
+    choices = ", or ".join(f"--url {each.login.url} for {each.source}" for each in known)
+    raise BadInput(f"more than one server is known, and nothing was done; give {choices}, or run `pqslice lab down`")
 
 
 def path_of(*steps: str) -> str:
@@ -176,4 +204,6 @@ def _checked(reply: httpx.Response, source: str) -> httpx.Response:
         raise PqsliceError(f"the server answered {reply.status_code} {reply.reason_phrase}") from None
     if kind := _BAD_INPUT.get(reply.status_code):
         raise kind(problems, source)
-    raise (Unavailable if reply.status_code == 503 else PqsliceError)("\n".join(each.describe() for each in problems))
+    raise (Unavailable if reply.status_code in (429, 503) else PqsliceError)(
+        "\n".join(each.describe() for each in problems)
+    )

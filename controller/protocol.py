@@ -160,6 +160,7 @@ class Intent(Sliced):
     type: Literal["intent"] = "intent"
     generation: int = 0
     revision: int = 0
+    run: Word = ""  # of the server that made this revision
     node: Node | None = None  # None until the topology has it, and after it is removed
     ports: Ports = Field(default_factory=Ports)
     servers: list[str] = []
@@ -246,7 +247,8 @@ class Report(Sliced):
     version: Word
     clock: Seconds = 0  # the node's monotonic one
     time: Seconds | None = None  # and its Unix time
-    seen: tuple[Count, Count] = (0, 0)  # the highest generation and the highest revision that it has heard of
+    seen: tuple[Count, Count] = (0, 0)  # the generation and the revision of its intent
+    seen_run: Word = ""
     applied_generation: Count = 0
     applied_revision: Count = 0
     roots: Annotated[list[Word], Field(max_length=2)] = []  # the fingerprints of those that it trusts, on disk too

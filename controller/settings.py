@@ -30,6 +30,15 @@ class Settings:
         return self.state_dir / "server"
 
     @property
+    def api_socket(self) -> Path:
+        return self.run_dir / "api.sock"
+
+    @property
+    def root_token_file(self) -> Path:
+        """The running server's token for its own machine's root, which holds on `api_socket` alone."""
+        return self.run_dir / "root.token"
+
+    @property
     def node_dir(self) -> Path:
         return self.state_dir / "node"
 

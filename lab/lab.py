@@ -246,7 +246,7 @@ class Lab:
         return self._save(notes.model_copy(update=done))
 
     def _add_node(self, client: Client, name: str, backend: str, identity: list[str]) -> None:
-        token = client.call("POST", path_of("nodes", name, "token")).json()["token"]
+        token = client.call("POST", path_of("nodes", name, "token"), replace=True).json()["token"]
         self._start_on_node(name, "ovs", backend)
         self._start_on_node(name, "engine", backend)
         if self._has_ovn:

@@ -27,6 +27,13 @@ class Outdated(OvsdbError):
     """A `wait` found that someone else wrote first. Nothing was changed."""
 
 
+class WriteFailed(OvsdbError):
+    """The database cannot write its file. Nothing was changed."""
+
+
+_BY_ERROR_TAG = {"timed out": Outdated, "I/O error": WriteFailed}  # RFC 7047, section 4.1.3
+
+
 class Connection:
     def __init__(self, database: str, writer: asyncio.StreamWriter) -> None:
         self._database, self._writer = database, writer
@@ -53,7 +60,7 @@ class Connection:
         results: list[Row] = await self._call(next(self._ids), "transact", [self._database, *operations], timeout)
         for result in results:
             if result and "error" in result:
-                kind = Outdated if result["error"] == "timed out" else OvsdbError
+                kind = _BY_ERROR_TAG.get(result["error"], OvsdbError)
                 raise kind(f"{self._database}: {result['error']}: {result.get('details', '')}")
         return results
 

@@ -6,6 +6,8 @@ pqslice=$PWD/.venv/bin/pqslice
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 MARKER=top-secret
+export PQSLICE_LAB=${PQSLICE_LAB:-default}  # so that no command here can mean a real server
+unset PQSLICE_URL PQSLICE_TOKEN PQSLICE_LOGIN_FILE
 
 step() { printf '\n== %s\n' "$*"; }
 fail() { echo "demo: $*" >&2; exit 1; }
@@ -48,10 +50,10 @@ wait
 "$pqslice" tunnel list --slice red
 grep ' 0% packet loss' "$scratch/pings" || fail "pings were lost: $(cat "$scratch/pings")"
 
-step "The dashboard. This link logs you in, so keep it to yourself:"
+step "The dashboard. This link logs you in, once; \`pqslice dashboard\` prints another:"
 "$pqslice" dashboard 2>/dev/null
 
-run="${SUDO_USER:+sudo }${PQSLICE_LAB:+env PQSLICE_LAB=$PQSLICE_LAB }$(printf %q "$pqslice")"
+run="${SUDO_USER:+sudo }env PQSLICE_LAB=$PQSLICE_LAB $(printf %q "$pqslice")"
 step "The lab stays up. Look around, then stop it:"
 cat <<END
 $run status

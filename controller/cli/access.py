@@ -32,13 +32,13 @@ def hand_over(made: dict[str, Any], output: Path | None) -> None:
     note(f"It is shown only this once, and expires at {made['expires']}.")
 
 
-def ask_for_token(path: str, expires_in: str, output: Path | None) -> None:
+def ask_for_token(path: str, expires_in: str, output: Path | None, **query: Any) -> None:
     """One that enrols a machine."""
     try:
         seconds = parse_duration(expires_in)
     except ValueError as error:
         raise BadInput(f"--expires-in: {error}") from None
-    hand_over(server().call("POST", path, expires_in=seconds).json(), output)
+    hand_over(server().call("POST", path, expires_in=seconds, **query).json(), output)
 
 
 def read_token(file: Path) -> Secret:
@@ -115,7 +115,7 @@ def login(
 
 @app.command(epilog=examples("pqslice dashboard", 'xdg-open "$(pqslice dashboard)"'))
 def dashboard() -> None:
-    """Print a link that opens the dashboard, logged in with your token."""
+    """Print a link that opens the dashboard with your rights. It works once."""
     from pqslice.controller.client import Client, find_login
 
     found = find_login(invocation.url)
@@ -124,11 +124,10 @@ def dashboard() -> None:
             "a browser cannot use the server's local socket; run `pqslice login http://127.0.0.1:8470` "
             "with the server's address and a token first"
         )
-    Client(found).get("/api/v1/whoami")
-    # A browser sends no fragment to any server, and the page removes it.
-    link = f"{found.url.rstrip('/')}/#token={found.token.reveal().decode()}"
-    show({"url": link}, link)
-    note("It holds your token, so keep it to yourself. What the address bar shows afterwards can be shared.")
+    made = Client(found).call("POST", "/api/v1/login-codes").json()
+    link = f"{found.url.rstrip('/')}/#code={made['code']}"  # a browser sends no fragment to any server
+    show({"url": link, "expires": made["expires"]}, link)
+    note("It logs in whoever opens it first, within ten minutes. What the address bar shows afterwards can be shared.")
 
 
 @app.command(epilog=examples("pqslice logout"))

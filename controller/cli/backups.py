@@ -50,7 +50,7 @@ def restore(
     config: Config = None,
     state_dir: StateDir = None,
 ) -> None:
-    """Put the nodes and slices back as a backup has them. Slices that are the same lose no packet."""
+    """Put the nodes, tenants and slices back as a backup has them. Slices that are the same lose no packet."""
     try:
         raw = file.read_bytes()
     except OSError as error:
@@ -91,6 +91,6 @@ def _make_server(
     if not dry_run:
         with deployment.lock():
             asyncio.run(deployment.found(state.head.servers[0], root, state))
-    done = f"Made a server with {len(state.slices)} slices. Run `pqslice serve`, and repeat later revocations."
+    done = f"Made a server with {len(state.slices)} slices. Run `pqslice serve`, then `pqslice store review`."
     result = {"changed": not dry_run, "slices": len(state.slices), "token_file": str(deployment.admin_token_file)}
     show(result, "It can be restored. Nothing was changed." if dry_run else done)

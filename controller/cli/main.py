@@ -23,6 +23,8 @@ from pqslice.controller.cli import (
     servers,
     service,
     slices,
+    store,
+    tenants,
     topology,
 )
 from pqslice.controller.cli.output import examples, invocation, note, show
@@ -34,8 +36,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-_DAILY = (topology, observing, slices, clients, gateways, nodes, ports, access)
-for part in (*_DAILY, daemons, service, servers, backups, machine, lab, bench):
+_DAILY = (topology, observing, slices, clients, gateways, nodes, ports, tenants, access)
+for part in (*_DAILY, daemons, service, servers, backups, store, machine, lab, bench):
     app.add_typer(part.app)
 
 

@@ -48,10 +48,13 @@ def show_node(name: Name) -> None:
 def token(
     name: Name,
     expires_in: UsableFor = "1h",
+    replace: Annotated[
+        bool, typer.Option("--replace", help="It may take the place of the machine that has joined under this name.")
+    ] = False,
     output: TokenOutput = None,
 ) -> None:
     """Make a token with which one machine can join, once, under this name."""
-    ask_for_token(_path(name, "token"), expires_in, output)
+    ask_for_token(_path(name, "token"), expires_in, output, replace=replace)
 
 
 @app.command(epilog=examples("pqslice node remove dpu-c", "pqslice node remove dpu-c --force --yes --wait"))
@@ -62,9 +65,15 @@ def remove(
     wait: Wait = False,
     timeout: Timeout = 60,
 ) -> None:
-    """Remove a node and revoke its key. Its peers close their channels to it and delete the SAs."""
+    """Remove a node and revoke its key. Its peers close their channels to it and delete the SAs.
+
+    Without --force, a node that slices name stays in the topology, until a machine joins in its place.
+    """
     confirm(f"Remove {printable(name)} and every endpoint on it?", yes or not force)
-    reply = server().call("DELETE", _path(name), force=force, wait=wait * timeout)
-    show({"name": name, "removed": True}, f"Removed {name}.")
+    client = server()
+    reply = client.call("DELETE", _path(name), force=force, wait=wait * timeout)
+    stays = any(node["name"] == name for node in client.items("/api/v1/nodes"))
+    kept = f"Revoked the key of {name}. It stays in the topology while slices name it; --force takes it out of them."
+    show({"name": name, "revoked": True, "removed": not stays}, kept if stays else f"Removed {name}.")
     if reply.status_code == 202:
         raise PqsliceError(f"a peer has not applied that after {timeout} s; `pqslice node list` shows which")

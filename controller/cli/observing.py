@@ -97,10 +97,11 @@ def trace(
 def audit(
     actor: Annotated[str | None, typer.Option(help="Only what this token did.")] = None,
     target: Annotated[str | None, typer.Option(help="Only what was done to this slice, node, token or file.")] = None,
+    tenant: Annotated[str | None, typer.Option(help="Only what this tenant did.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=100_000, help="How many, from the newest.")] = 50,
 ) -> None:
     """Show who changed what."""
-    items = list(itertools.islice(server().items("/api/v1/audit", actor=actor, target=target), limit))
+    items = list(itertools.islice(server().items("/api/v1/audit", actor=actor, target=target, tenant=tenant), limit))
     rows = (
         [e["time"][:19], e["actor"], e["action"], e["target"], e["revision"], "; ".join(e["changes"])] for e in items
     )

@@ -103,6 +103,11 @@ def progress(first: str) -> Iterator[Callable[[str], None]]:
         yield lambda text: spinner.update(Text(text))
 
 
+def ask_on_a_terminal(question: str, yes: bool) -> None:
+    if sys.stdin.isatty() and not yes:
+        typer.confirm(question, abort=True, err=True)
+
+
 def confirm(question: str, yes: bool) -> None:
     if yes:
         return

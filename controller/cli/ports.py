@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from pqslice.common.errors import BadInput, printable
+from pqslice.controller.cli import bodies
 from pqslice.controller.cli.output import examples, server, show, table
 
 app = typer.Typer(name="port", help="A VF that has left a slice, and may still have its guest.")
@@ -23,7 +23,6 @@ def release(which: Annotated[str, typer.Argument(metavar="NODE/PORT")]) -> None:
     """Let `port: auto` give a used VF to another tenant. Take the old guest off it first."""
     from pqslice.controller.client import path_of
 
-    if len(parts := which.split("/")) != 2 or not all(parts):
-        raise BadInput(f"`{printable(which)}` is not NODE/PORT, like dpu-a/pf0vf3")
-    server().call("POST", path_of("nodes", parts[0], "ports", parts[1], "release"))
+    node, port = bodies.node_and_port(which)
+    server().call("POST", path_of("nodes", node, "ports", port, "release"))
     show({"released": which}, f"Released {which}.")

@@ -7,9 +7,21 @@ from typing import Annotated, Any
 import typer
 
 from pqslice.common.errors import BadInput, PqsliceError, printable
-from pqslice.controller.cli import clients, gateways, views
+from pqslice.controller.cli import bodies, clients, gateways, views
 from pqslice.controller.cli.observing import ByNode, ByState, ByTenant
-from pqslice.controller.cli.output import Adopt, DryRun, Timeout, Wait, Yes, examples, progress, say, server, show
+from pqslice.controller.cli.output import (
+    Adopt,
+    DryRun,
+    Timeout,
+    Wait,
+    Yes,
+    ask_on_a_terminal,
+    examples,
+    progress,
+    say,
+    server,
+    show,
+)
 
 app = typer.Typer(name="slice", help="A tenant's encrypted layer-2 network.")
 
@@ -42,43 +54,6 @@ def _path(name: str, *rest: str) -> str:
     return path_of("slices", name, *rest)
 
 
-def _body(
-    file: Path | None, endpoints: list[str] | None, settings: list[str] | None, unset: list[str] | None = None
-) -> Any:
-    from pqslice.controller.topology import document, reader
-
-    parsed = document.parse(reader.read_bytes(file), str(file)) if file else document.Document({})
-    if parsed.problems or not isinstance(parsed.root, dict):
-        raise BadInput(parsed.problems or "expected a mapping of keys to values", str(file))
-
-    def put(path: list[str], value: object) -> None:
-        section = parsed.root
-        for step in path[:-1]:
-            section[step] = dict(section[step]) if isinstance(section.get(step), dict) else {}
-            section = section[step]
-        section[path[-1]] = value
-
-    for text in endpoints or ():
-        (name, place), *options = (_pair(each) for each in text.split(","))
-        if place.count("/") != 1:
-            raise BadInput(f"`{printable(text)}` is not NAME=NODE/PORT, like web=dpu-a/pf0vf0,ip=10.1.0.1/24")
-        for key, value in [*zip(["node", "port"], place.split("/"), strict=True), *options]:
-            repeated = [each for other, each in options if other == key]
-            put(["endpoints", name, key], repeated if len(repeated) > 1 else value)
-    for key, value in map(_pair, settings or ()):
-        put(key.split("."), value)
-    for key in unset or ():
-        put(key.split(".", 1) if key.startswith("endpoints.") and key.count(".") == 1 else key.split("."), None)
-    return parsed.root
-
-
-def _pair(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not (key and equals):
-        raise BadInput(f"`{printable(text)}` is not KEY=VALUE")
-    return key, value
-
-
 def _write(method: str, path: str, body: Any, done: str, wait: int, **query: Any) -> None:
     with progress("waiting for the nodes"):
         reply = server().call(method, path, body, wait=wait, **query)
@@ -106,7 +81,8 @@ def show_slice(name: Name) -> None:
     def for_people() -> None:
         from pqslice.controller.topology.writer import to_yaml
 
-        sys.stdout.write(to_yaml({key: value for key, value in entry.items() if key != "status"}) + "\n")
+        sys.stdout.write(to_yaml({key: value for key, value in entry.items() if key not in ("status", "inherited")}))
+        say(f"# By default: {', '.join(entry['inherited']) or 'nothing'}\n")
         views.slices([entry["status"]])
         say()
         if switch := entry["status"].get("ovn"):
@@ -141,7 +117,7 @@ def create(
     dry_run: DryRun = False,
 ) -> None:
     """Create a slice."""
-    body = {"endpoints": {}} | _body(file, endpoints, settings) | {"name": name}
+    body: dict[str, Any] = {"endpoints": {}} | bodies.build(file, settings, endpoints=endpoints) | {"name": name}
     _write("POST", "/api/v1/slices", body, "Created", wait * timeout, dry_run=dry_run)
 
 
@@ -163,7 +139,7 @@ def update(
     adopt: Adopt = False,
 ) -> None:
     """Change a slice while it runs. Keys that are not given stay as they are."""
-    if not (body := _body(file, endpoints, settings, unset)):
+    if not (body := bodies.build(file, settings, unset, endpoints)):
         raise BadInput("nothing to change; give --set, --unset, --endpoint or --file")
     _write("PATCH", _path(name), body, "Updated", wait * timeout, dry_run=dry_run, adopt=adopt)
 
@@ -178,8 +154,7 @@ def delete(
     adopt: Adopt = False,
 ) -> None:
     """Delete a slice, with its flows and keys. On a terminal it asks first."""
-    if sys.stdin.isatty() and not (yes or dry_run):
-        typer.confirm(f"Delete {printable(name)}?", abort=True, err=True)
+    ask_on_a_terminal(f"Delete {printable(name)}?", yes or dry_run)
     with progress("waiting for the nodes"):
         reply = server().call("DELETE", _path(name), wait=wait * timeout, dry_run=dry_run, adopt=adopt)
     show(

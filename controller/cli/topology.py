@@ -69,7 +69,7 @@ def plan(
 
     def for_people() -> None:
         views.changes(result["changes"], " (only with --prune)")
-        _mention_unpruned(result)
+        _mention_what_stays(result)
         say(f"{len(result['changes'])} to change." if result["changed"] else "No changes.")
 
     show(result, for_people)
@@ -81,7 +81,7 @@ def plan(
 def apply(
     file: File,
     prune: Annotated[
-        bool, typer.Option("--prune", help="Delete this file's slices and nodes that it no longer has.")
+        bool, typer.Option("--prune", help="Delete this file's slices, tenants and nodes that it no longer has.")
     ] = False,
     yes: Yes = False,
     wait: Wait = False,
@@ -105,7 +105,7 @@ def apply(
 
     def for_people() -> None:
         views.changes(result["changes"])
-        _mention_unpruned(result)
+        _mention_what_stays(result)
         say(f"Applied as revision {result['revision']}." if result["changed"] else "No changes.")
 
     show(result, for_people)
@@ -113,7 +113,9 @@ def apply(
         raise PqsliceError(f"it is stored, but not up after {timeout} s: {obstacle}")
 
 
-def _mention_unpruned(result: Any) -> None:
+def _mention_what_stays(result: Any) -> None:
+    for each in result["unreached"]:
+        say(f"The new defaults do not reach {each['slice']}, which has its own {each['field']}: {each['value']}")
     for each in result["unpruned"]:
         note(f"{each} is no longer in the file; --prune deletes it")
 
@@ -143,7 +145,7 @@ def _wait(
 @app.command(epilog=examples("pqslice export > fabric.yaml", "pqslice export --file two-dpus"))
 def export(
     file: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only the slices of the file with this name.")
+        str | None, typer.Option(metavar="NAME", help="Only the tenants and slices of the file with this name.")
     ] = None,
 ) -> None:
     """Print the fabric as a file that applies as "no changes"."""

@@ -47,7 +47,8 @@ class Agent:
         self.identity, self.intent = self._disk.identity(), self._disk.load(Intent)
         self._endpoint = Endpoint(self._roots(), self.identity)
         self._public_endpoint = Endpoint(self._roots(), self.identity, shows_root=True)
-        self._version, self._highest_revision = version("pqslice"), self.intent.revision
+        self._version = version("pqslice")
+        self._heard, self._to_save = self.intent, Nudge()  # the latest intent, which may not be saved and in use yet
         self._intents, self._nudge, self._repairs = Changes(), Nudge(), Repairs()
         self._path: DataPath | None = None
         self._findings: Callable[[], dict[str, Any]] = dict
@@ -76,7 +77,7 @@ class Agent:
 
     def report(self) -> Report:
         findings = self._findings() or {"trouble": self._trouble}
-        unsaved = [f"cannot save its state: {why}" for _, why in self._disk.unsaved.values()]
+        unsaved = [f"cannot save its state: {why}" for _, why in list(self._disk.unsaved.values())]
         warnings = [
             *findings.pop("warnings", ()),
             *(Trouble(code="intent_unsaved", message=why) for why in unsaved[:1]),
@@ -85,7 +86,8 @@ class Agent:
             version=self._version,
             clock=round(time.monotonic(), 3),
             time=round(time.time()),
-            seen=(self.intent.generation, self._highest_revision),
+            seen=(self._heard.generation, self._heard.revision),
+            seen_run=self._heard.run,
             roots=[] if Intent in self._disk.unsaved else [*map(certificates.fingerprint_of, self._endpoint.roots)],
             unreachable=self._servers.unreachable,
             warnings=warnings,
@@ -109,18 +111,31 @@ class Agent:
 
     def on_intent(self, message: Intent, earlier: Intent | None) -> Intent:
         # Each server sends its own copy. With one object for all, an unchanged slice is known at a glance.
-        known = self.intent.slices
+        known = self._heard.slices
         shared = {key: known[key] if known.get(key) == part else part for key, part in message.slices.items()}
         intent = message.model_copy(update={"slices": shared}).onto(earlier)
-        if (intent.generation, intent.revision) > (self.intent.generation, self.intent.revision):
-            self._adopt(intent)
+        if (intent.generation, intent.revision) > (self._heard.generation, self._heard.revision):
+            self._heard = intent
+            self._to_save()
         return intent
 
+    async def _keep_saving(self) -> NoReturn:
+        """An intent is saved before it is used, so that a restart undoes nothing. A slow disk holds up nothing else."""
+        while True:
+            await self._to_save.wait(SAVE_RETRY)
+            if (intent := self._heard) is not self.intent or Intent in self._disk.unsaved:
+                with contextlib.suppress(OSError):  # a deletion must take effect even if nothing can be written
+                    await asyncio.to_thread(self._disk.save, intent)
+            if intent is not self.intent:
+                self._adopt(intent)
+                continue
+            for kind, (record, _) in list(self._disk.unsaved.items()):
+                with contextlib.suppress(OSError):
+                    if kind is not Intent:
+                        self._disk.save(record)
+
     def _adopt(self, intent: Intent) -> None:
-        with contextlib.suppress(OSError):  # a deletion must take effect even if nothing can be written
-            self._disk.save(intent)
         last, self.intent = self.intent, intent
-        self._highest_revision = max(self._highest_revision, intent.revision)
         if intent.roots != last.roots:
             self._use_credentials()
         if intent.servers and intent.servers != last.servers:
@@ -129,13 +144,6 @@ class Agent:
         self._nudge()
         if self._path is None:
             self._servers.report_soon()
-
-    async def _keep_saving(self) -> NoReturn:
-        while True:
-            await asyncio.sleep(SAVE_RETRY)
-            for record, _ in list(self._disk.unsaved.values()):
-                with contextlib.suppress(OSError):
-                    self._disk.save(record)
 
     async def on_trace(self, request: TraceRequest) -> TraceReply:
         if self._path is None:

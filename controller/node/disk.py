@@ -1,5 +1,6 @@
 """What a node or client keeps on disk. None of it is a traffic key."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -118,11 +119,21 @@ class Disk:
             if self._spare is None:
                 raise
             self.unsaved[kind] = record, cause(error)
+            if isinstance(record, Intent):
+                self._disown_old_intent(record)
             write_private(self._spare / FILES[kind], content)
         else:
             self.unsaved.pop(kind, None)
             if self._spare:
                 (self._spare / FILES[kind]).unlink(missing_ok=True)
+
+    def _disown_old_intent(self, latest: Intent) -> None:
+        """It has slices and peers that may be gone. After a boot the node has none, until a server answers."""
+        directions = latest.model_dump(include={"servers", "roots", "ports"}, mode="json", exclude_defaults=True)
+        content = json.dumps({"format": formats.latest(MIGRATIONS[Intent]), **directions}).encode()
+        with contextlib.suppress(OSError):
+            (self.directory / FILES[Intent]).unlink(missing_ok=True)  # which makes room
+            write_private(self.directory / FILES[Intent], content)
 
     def _encode(self, record: BaseModel) -> bytes:
         head: dict[str, object] = {"format": formats.latest(MIGRATIONS[type(record)])}

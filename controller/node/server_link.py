@@ -12,7 +12,17 @@ from pqslice.common.codec import ProtocolError
 from pqslice.common.errors import PqsliceError, printable
 from pqslice.common.tasks import Allowance, Nudge, first_to_end, keep_trying
 from pqslice.controller import protocol
-from pqslice.controller.protocol import Certified, Enrol, Enrolled, Intent, Refused, Report, TraceReply, TraceRequest
+from pqslice.controller.protocol import (
+    Certified,
+    Enrol,
+    Enrolled,
+    Intent,
+    Ping,
+    Refused,
+    Report,
+    TraceReply,
+    TraceRequest,
+)
 from pqslice.controller.settings import NODE_PORT, host_and_port
 from pqslice.pqc.tls import Channel, Endpoint, Untimely
 
@@ -128,6 +138,8 @@ class _Link:
             match message := await protocol.receive(channel):
                 case Intent():
                     intent, self.has_failed = self._node.on_intent(message, intent), False
+                case Ping():  # a server may hold its intent back
+                    self.has_failed = False
                 case Certified():
                     self._node.on_certificate(message)
                     return

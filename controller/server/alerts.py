@@ -19,7 +19,8 @@ FIXES = {
     "hw_offload": "Turn OVS's hw-offload off on {node}, or give the node packet offload.",
     "intent_unsaved": "Free space in {node}'s state directory.",
     "plaintext_hazard": "Keep the underlay dropping that port toward {node} until `pqslice selftest` has passed.",
-    "certificate_expiring": "Check {node}'s clock. If it has expired, join it again with `pqslice join --replace`.",
+    "certificate_expiring": "Check {node}'s clock. If it has expired, join it again, with --replace on "
+    "both `pqslice node token` and `pqslice join`.",
     "guarantee_not_enforced": "Remove the cause on {node}; until then the bandwidth is only booked.",
     "no_channel": "Let the two nodes reach each other's control addresses on the channel port.",
     "path_lost": "Let ESP and ESP in UDP pass between the tunnel addresses, and check the path's MTU.",
@@ -30,19 +31,22 @@ FIXES = {
     "rekey_overdue": "Remove what stops the rekey before `expire` passes.",
     "endpoint_down": "Free the port on {node}, or give the endpoint another.",
     "clients_port": "Free that port on {node}, or choose another as `ports.clients`.",
-    "mtu_too_large": "Lower or remove the slice's `mtu`, or raise what is too narrow for it.",
-    "clock": "Set the clock on {node} or the server. If both are right, run `pqslice join --replace` on {node}.",
+    "mtu_too_large": "Raise what is too narrow, or give the slice and its guests a lower `mtu`.",
+    "no_hub": "Give the slice `connectivity: hub` with a new `hub`, or `connectivity: mesh`.",
+    "clock": "Set the clock on {node} or the server. If both are right, join it again, with --replace on both "
+    "`pqslice node token` and `pqslice join`.",
     "repaired": "Find what else changes pqslice's flows or SAs on {node}. This warning clears by itself.",
     "engine_outdated": "Restart pqslice-engine on {node}; its tunnels pause until they have new keys.",
     "removal_pending": "Bring those nodes back to a server, or stop them; until then they trust the old key.",
     "server_unreachable": "Start `pqslice serve` there, or take it out with `pqslice server remove`.",
     "store_unavailable": "Bring most of the servers back. Traffic and rekeying go on meanwhile.",
+    "store_unconfirmed": "Run `pqslice store review`, repeat what is missing, then run `pqslice store confirm`.",
     "upgrade_pending": "Upgrade the other servers. Changes are refused until then.",
     "ovn_unreachable": "Check `ovn` in the topology, and OVN's databases. Slices stay as they are meanwhile.",
     "ovn_refused": "Correct its `external_ids:pqslice` keys, or make room. Its frames stay off Geneve meanwhile.",
     "ovn_no_switch": "Create the switch with `ovn-nbctl ls-add`, or correct the slice's `ovn.switch`.",
     "ovn_provider": "Remove that port, and reach the physical network through a router.",
-    "ovn_foreign_chassis": "Join it as a node, or keep the ports off it.",
+    "ovn_foreign_chassis": "Join it as a node, or keep the ports off it. If it is a node, give that its `chassis`.",
     "ovn_unknown_endpoint": "Give the endpoint its `mac`.",
     "ovn_unmarked_route": "Mark that switch too, or take it off the router. Until then routes into it are cut.",
     "ovn_gateway_port": "Set options:reside-on-redirect-chassis=true on the slice's router port, or "
@@ -53,6 +57,11 @@ FIXES = {
     "Until then slices are stopped there.",
     "ovn_datapath": "Give {node} the `backend` that goes with OVN's bridge: kernel for system, engine for netdev.",
     "ca_rotation": "Bring back or remove what it waits for. If `pqslice ca rotate` was cut short, run it again.",
+}
+
+_RAISED_BY_NODES = {
+    *("data_path", "backend", "hw_offload", "intent_unsaved", "plaintext_hazard", "repaired", "engine_outdated"),
+    *("clients_port", "ovn_overlay", "ovn_datapath", "no_keys", "expired", "probe_lost"),
 }
 
 
@@ -76,6 +85,11 @@ def alert(
 ) -> Alert:
     fix = FIXES.get(code, FIXES["data_path"]).format(node=nodes[0] if nodes else "")
     return Alert(code=code, severity=severity, message=clean(message), fix=fix, nodes=list(nodes), slice=of)
+
+
+def from_a_node(code: str) -> str:
+    """So that no node can raise a server's warning, and have an admin follow its advice."""
+    return code if code in _RAISED_BY_NODES else "data_path"
 
 
 def clean(text: str | None) -> str:

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from pqslice.common.derived import changed_keys
-from pqslice.common.errors import Clash, Forbidden, Problem
-from pqslice.controller.server import seats, vfs
+from pqslice.common.errors import MOST_PROBLEMS, Clash, Problem
+from pqslice.controller.server import grants, mtus, seats, vfs
 from pqslice.controller.server.state import REVOKED, Hold, State
 from pqslice.controller.server.view import View
 from pqslice.controller.topology import internal_subnets, policy
 from pqslice.controller.topology.admission import admit
-from pqslice.controller.topology.checks import check, check_slices, over_limits
+from pqslice.controller.topology.checks import KnownNames, check, check_slices, over_limits
 from pqslice.controller.topology.claims import Claims, usable_addresses
 from pqslice.controller.topology.reader import refusal
 from pqslice.dpu.backend import Address
@@ -21,19 +21,23 @@ from pqslice.pqc.suite import Algorithms
 VNIS = range(1, (1 << 24) - 64)
 
 
-def settle(before: View, draft: State, applied: Mapping[str, int], granted_only: bool = False) -> None:
-    """Raises if the fabric cannot take the draft. `applied` is each node's revision, where known."""
+def settle(before: View, draft: State, applied: Mapping[str, int], tenant: str | None = None) -> None:
+    """Raises if the fabric cannot take the draft.
+
+    `applied` is each node's revision, where known. `tenant` is the one whose token makes the change.
+    """
+    _follow_new_owners(before, draft)
     revision, changed = before.state.revision + 1, changed_keys(before.state.slices, draft.slices)
     edited = [name for name in changed if name in draft.slices]
     for name in edited:  # last in order, so that a clash is blamed on the newcomer
         draft.slices[name] = draft.slices.pop(name)
-    _refuse([*vfs.assign(before.state, draft, changed, granted_only), *seats.assign(draft, edited)])
+    _refuse(itertools.chain(vfs.assign(before.state, draft, changed, bool(tenant)), seats.assign(draft, edited)))
     seats.forget_orphaned_tokens(draft)
     view = View(draft, before)
     concerned = changed if view.has_the_ground_of(before) else [*before.state.slices | draft.slices]
-    if granted_only:
-        _keep_psk_files(before, view, edited)
     _check(before, view, concerned, edited)
+    if tenant:
+        grants.check_outcome(before, view, edited, tenant)
     if (draft.fabric, draft.members) != (before.state.fabric, before.state.members):
         _refuse(policy.check_members(view.topology, _identities(draft)))
     _refuse(_new_subnet_overlaps(before, view, edited))
@@ -55,12 +59,17 @@ def _check(before: View, view: View, concerned: list[str], edited: list[str]) ->
     if view.has_the_ground_of(before):
         part = whole.model_copy(update={"slices": {name: whole.slices[name] for name in edited}})
         claims = before.claims_without(concerned)
-        _refuse([*over_limits(len(whole.nodes), len(whole.slices)), *check_slices(part, set(whole.nodes), claims)])
+        _refuse(over_limits(len(whole.nodes), len(whole.slices)))
+        _refuse(check_slices(part, KnownNames(whole.nodes), claims))
     else:
         part, claims = whole, Claims()
         _refuse(check(whole, claims=claims))
-    refusals = admit(part, dict.fromkeys(edited, view.uplink_mtus), (view.underlay, claims.booked))
-    _refuse([*refusals, *_room_in_cards(before, view, claims.tunnels)])
+    mtus.fix(view, part.slices, before)
+    uplinks = {name: mtus.uplinks_to_fit(before, view, name) for name, entry in part.slices.items() if entry.mtu}
+    refusals = admit(part, uplinks, (view.underlay, claims.booked))
+    _refuse(
+        itertools.chain(refusals, mtus.check(before, view, part.slices), _room_in_cards(before, view, claims.tunnels))
+    )
 
 
 def _new_subnet_overlaps(before: View, view: View, edited: list[str]) -> Iterator[Problem]:
@@ -79,17 +88,19 @@ def _identities(state: State) -> dict[str, Algorithms]:
     return {name: each.identity for name, each in state.members.items()} | of_clients
 
 
-def _keep_psk_files(before: View, view: View, edited: list[str]) -> None:
-    """A tenant that could name one could borrow another slice's key, or learn which files a node has."""
-    for name in edited:
-        given = before.topology.slices.get(name, before.topology.defaults).security.psk_file
-        if view.topology.slices[name].security.psk_file != given:
-            path = ("slices", name, "security", "psk_file")
-            raise Forbidden([Problem(path, "only an operator may set, change or remove it; leave it as it is")])
+def _follow_new_owners(before: View, draft: State) -> None:
+    """The clients of a slice's old tenant, and its tokens for more, do not pass to the new one."""
+    defaults, earlier = draft.shared.spec.defaults, before.topology.slices
+    is_general = defaults.tenant != before.topology.defaults.tenant
+    for name in list(draft.slices) if is_general else changed_keys(before.state.slices, draft.slices):
+        owner = earlier[name].tenant if name in earlier and name in draft.slices else None
+        if owner and owner != draft.slices[name].spec.resolved(defaults).tenant:
+            seats.revoke_all(draft, name)
+            _update(draft, name, said_by_operators=None)
 
 
 def _refuse(problems: Iterable[Problem]) -> None:
-    if found := list(problems):
+    if found := list(itertools.islice(problems, MOST_PROBLEMS + 1)):
         raise refusal(found)
 
 

@@ -10,8 +10,10 @@ from pydantic import AwareDatetime, ValidationError
 from pqslice.common import formats
 from pqslice.common.errors import BadInput
 from pqslice.controller.protocol import Record
+from pqslice.controller.server import audit, rollback
 from pqslice.controller.server import state as records
 from pqslice.controller.server.state import State
+from pqslice.controller.server.tokens import Caller
 from pqslice.controller.topology.model import Json
 from pqslice.pqc import certificates
 from pqslice.pqc.certificates import Authority
@@ -29,6 +31,7 @@ class Backup(Record):
     def of(cls, state: State) -> "Backup":
         draft = state.draft()
         draft.update_head(format=records.latest_format())  # the records in memory always have that
+        draft.sessions = {}
         documents = records.to_documents(draft)
         return cls(taken=datetime.now(UTC), sha256=_digest(documents), store=documents)
 
@@ -55,7 +58,7 @@ def restore_intent(draft: State, saved: State) -> None:
     """Enrolments and tokens stay as they are now, so that nothing that was revoked comes back."""
     if saved.head.deployment != draft.head.deployment:
         raise BadInput("this backup is of another deployment; `pqslice export` and `apply` move a topology")
-    for kind in ("fabric", "nodes"):
+    for kind in ("fabric", "nodes", "tenants"):
         setattr(draft, kind, dict(getattr(saved, kind)))
     present, draft.slices = draft.slices, {}
     for name, record in saved.slices.items():
@@ -74,7 +77,7 @@ def restore_intent(draft: State, saved: State) -> None:
 
 
 def for_a_new_store(saved: State, taken: datetime, root: Authority, advertise: str | None) -> State:
-    """Nodes take a new generation, whatever revision they have."""
+    """It may trust what has been revoked since, so it is held back until an admin confirms it."""
     is_its_own = certificates.fingerprint_of(root.certificate) in {each.root for each in saved.servers.values()}
     is_later = root.certificate.not_valid_before_utc + certificates.CLOCK_SKEW >= taken.replace(microsecond=0)
     if certificates.deployment_of(root.certificate) != saved.head.deployment or not (is_its_own or is_later):
@@ -83,5 +86,7 @@ def for_a_new_store(saved: State, taken: datetime, root: Authority, advertise: s
         raise BadInput(f"give --advertise, to say which of {', '.join(saved.head.servers)} this machine is")
     state = saved.draft()
     state.servers = {}
-    state.advance(generation=saved.head.generation + 1, rotation=None, servers=[advertise or saved.head.servers[0]])
+    state.update_head(rotation=None, servers=[advertise or saved.head.servers[0]])
+    rollback.hold_back(state, f"the store was restored from a backup of {taken:%Y-%m-%d %H:%M} UTC")
+    audit.record(state, Caller("root", "admin"), "store.restore", f"{taken:%Y-%m-%dT%H:%M:%SZ}")
     return state

@@ -23,7 +23,7 @@ from pqslice.common.errors import BadInput, Fatal, PqsliceError, Unavailable, pr
 from pqslice.common.files import private_directory, sync_directory, write_private
 from pqslice.common.secret import Secret
 from pqslice.common.tasks import first_to_end, run_tool
-from pqslice.controller.server import store
+from pqslice.controller.server import store, store_file
 from pqslice.controller.server.state import State
 from pqslice.controller.settings import host_and_port, join_address
 from pqslice.ovs import ovsdb
@@ -50,6 +50,7 @@ class Cluster:
         self.database = directory / "store.db"
         self.authority_file, self._member_file = directory / "store-ca.pem", directory / "store-member.pem"
         self._address_file = directory / "store-address"
+        self.progress = store_file.Progress(directory)
 
     @property
     def address(self) -> str | None:
@@ -59,10 +60,14 @@ class Cluster:
     @property
     def is_clustered(self) -> bool:
         with self.database.open("rb") as file:
-            return file.read(13) == b"OVSDB CLUSTER"
+            return store_file.is_clustered(file.read(64))
+
+    def check(self) -> None:
+        store_file.check(self.database, self.progress, has_other_members=self.address is not None)
 
     async def create(self, state: State) -> None:
         self._address_file.unlink(missing_ok=True)
+        self.progress.start_over()
         async with self._replacing() as draft:
             await run_tool("ovsdb-tool", "create", str(draft), str(store.SCHEMA))
             # Through a server, because `ovsdb-tool` takes a transaction only as an argument, and that is too short.
@@ -71,6 +76,7 @@ class Cluster:
 
     async def promote(self, address: str) -> bool:
         """Makes the store the first member of a cluster. Returns whether anything changed."""
+        self.check()
         if self.is_clustered:
             if self.address != address:
                 raise BadInput(f"the store is in a cluster already, as {self.address}; nothing was changed")
@@ -82,6 +88,7 @@ class Cluster:
 
     async def join(self, address: str, authority: Secret, members: list[str]) -> None:
         self._enrol(address, authority)
+        self.progress.start_over()
         async with self._replacing() as draft:
             await run_tool("ovsdb-tool", "join-cluster", str(draft), store.DATABASE, address, *members)
 
@@ -104,6 +111,7 @@ class Cluster:
             sync_directory(draft.parent)
 
     async def serve(self, socket: Path) -> None:
+        await asyncio.to_thread(self.check)
         member = self._member_file
         tls = (f"--private-key={member}", f"--certificate={member}", f"--ca-cert={self.authority_file}", *_TLS)
         await _serve(self.database, socket, *(tls if self.address else ()))

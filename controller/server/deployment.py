@@ -44,6 +44,8 @@ class Deployment:
         return self.cluster.database.exists()
 
     def require(self) -> None:
+        if not self.exists and self._advertised_file.exists():
+            self.cluster.check()
         if not self.exists:
             raise PqsliceError(f"there is no deployment in {self.directory}; run `pqslice init --advertise ADDRESS`")
 
@@ -83,6 +85,11 @@ class Deployment:
     @cached_property
     def advertised(self) -> str:
         return self._advertised_file.read_text()
+
+    @property
+    def admin_token_id(self) -> str:
+        """Of the one that `init` or `restore` left here, if it is still there."""
+        return tokens.id_of(Secret(self.admin_token_file.read_bytes())) if self.admin_token_file.exists() else ""
 
     def issuer(self) -> Identity:
         self.require()

@@ -1,12 +1,14 @@
 """What changed between two states, in the topology file's words. Pure."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from pqslice.common.derived import changed_keys
 from pqslice.controller.protocol import Record
 from pqslice.controller.server.state import State
-from pqslice.controller.topology.model import Fabric, Json
+from pqslice.controller.topology.model import Defaults, Fabric, Json
+
+Kind = Literal["fabric", "node", "tenant", "slice"]
 
 
 class FieldChange(Record):
@@ -17,9 +19,30 @@ class FieldChange(Record):
 
 class Change(Record):
     action: Literal["create", "update", "delete"]
-    kind: Literal["fabric", "node", "slice"]
+    kind: Kind
     name: str
     fields: list[FieldChange] = []
+
+
+class Unreached(Record):
+    """A slice that states a setting itself, so that a change of the defaults passes it by."""
+
+    slice: str
+    field: str
+    value: Any
+
+
+def unreached(before: State, after: State) -> list[Unreached]:
+    old, new = before.shared.spec.defaults.settings(), after.shared.spec.defaults.settings()
+    if not (paths := changed_keys(old, new)):
+        return []
+    stated = ((name, record.spec.stated()) for name, record in sorted(after.slices.items()))
+    return [
+        Unreached(slice=name, field=path, value=own[path])
+        for name, own in stated
+        for path in paths
+        if path in own and own[path] != new.get(path)
+    ]
 
 
 def between(before: State, after: State) -> list[Change]:
@@ -30,12 +53,30 @@ def between(before: State, after: State) -> list[Change]:
             versions = [
                 {key: each.spec.canonical().get(key), "managed_by": each.owners.get(key)} for each in (old, new)
             ]
-            changes += _change("fabric", key, *versions)
+            restated = _restated(old.spec.defaults, new.spec.defaults, "defaults.") if key == "defaults" else ()
+            changes += _change("fabric", key, versions[0], versions[1], restated)
     for name in sorted(changed_keys(before.nodes, after.nodes)):
         changes += _change("node", name, _node(before, name), _node(after, name))
+    for name in sorted(changed_keys(before.tenants, after.tenants)):
+        changes += _change("tenant", name, _tenant(before, name), _tenant(after, name))
     for name in sorted(changed_keys(before.slices, after.slices)):
-        changes += _change("slice", name, _slice(before, name), _slice(after, name))
+        was, now = before.slices.get(name), after.slices.get(name)
+        restated = _restated(was.spec, now.spec, "") if was and now and was.spec is not now.spec else ()
+        changes += _change("slice", name, _slice(before, name), _slice(after, name), restated)
     return changes
+
+
+def _restated(before: Defaults, after: Defaults, prefix: str) -> Iterator[FieldChange]:
+    """The settings that are now stated and were inherited, or the reverse, as if each kept its value."""
+    old, new = before.stated(), after.stated()
+    for path in sorted(old.keys() ^ new.keys()):
+        inherited = f"{(old | new)[path]} (by default)"
+        yield FieldChange(field=prefix + path, before=old.get(path, inherited), after=new.get(path, inherited))
+
+
+def _tenant(state: State, name: str) -> Json | None:
+    record = state.tenants.get(name)
+    return record.spec.canonical() | {"managed_by": record.managed_by} if record else None
 
 
 def _node(state: State, name: str) -> Json | None:
@@ -52,13 +93,14 @@ def _slice(state: State, name: str) -> Json | None:
 
 
 def _change(
-    kind: Literal["fabric", "node", "slice"], name: str, before: Json | None, after: Json | None
+    kind: Kind, name: str, before: Json | None, after: Json | None, restated: Iterable[FieldChange] = ()
 ) -> list[Change]:
-    if before == after:
-        return []
     if before is None or after is None:
         return [Change(action="delete" if before else "create", kind=kind, name=name)]
-    return [Change(action="update", kind=kind, name=name, fields=list(_fields("", before, after)))]
+    fields = list(_fields("", before, after))
+    changed = tuple(f"{each.field}." for each in fields)
+    fields += [each for each in restated if not f"{each.field}.".startswith(changed)]
+    return [Change(action="update", kind=kind, name=name, fields=fields)] if fields else []
 
 
 def _fields(path: str, before: Any, after: Any) -> Iterator[FieldChange]:

@@ -8,18 +8,18 @@ from typing import NoReturn
 from pqslice.common.errors import cause
 from pqslice.common.tasks import EXPECTED, Allowance
 from pqslice.controller.protocol import Report
-from pqslice.controller.server import health, rotation
+from pqslice.controller.server import health, mtus, rollback, rotation
 from pqslice.controller.server import state as records
 from pqslice.controller.server.deployment import Deployment
 from pqslice.controller.server.nodes import Nodes
 from pqslice.controller.server.service import Service
-from pqslice.controller.server.state import Member, Server, State
+from pqslice.controller.server.state import Server, State
 from pqslice.controller.server.tokens import Caller
+from pqslice.controller.server.view import View
 
 log = logging.getLogger(__name__)
 
 WRITES_PER_SECOND, BURST = 2, 50  # so that no node can keep the store busy
-BELIEVABLE = 1 << 40  # a node cannot use up the revisions by claiming a high one
 
 
 class Duties:
@@ -27,6 +27,7 @@ class Duties:
         self._service, self._nodes, self._deployment = service, nodes, deployment
         self._version, self._caller = version("pqslice"), Caller(f"server {deployment.advertised}", "admin")
         self._considered: dict[str, Report | None] = {}
+        self._has_noted_facts = False
 
     async def run(self) -> NoReturn:
         service, allowance, last_complaint = self._service, Allowance(WRITES_PER_SECOND, BURST), ""
@@ -47,6 +48,7 @@ class Duties:
 
     async def _write(self) -> None:
         service, store = self._service, self._service.store
+        await store.accept_loss(lambda draft, valid: rollback.note_lost_changes(draft, valid, self._caller))
         await store.change(self._register, in_any_format=True)
         if all(server.format >= records.latest_format() for server in service.state.servers.values()):
             await store.migrate()
@@ -54,11 +56,13 @@ class Duties:
             return
         # Each report counts once. A server with an older one would otherwise undo what another stored.
         news = {name: each for name, each in service.presences.items() if each.report is not self._considered.get(name)}
-        seen = [each.report.seen for each in news.values() if each.report and max(each.report.seen) < BELIEVABLE]
-        if _is_overtaken(service.state, seen):
-            await service.change(self._caller, "store.rolled_back", "store", lambda draft: _overtake(draft, seen))
-        await store.change(lambda draft: _note_facts(draft, news))
+        reports = {name: each.report for name, each in news.items() if each.report}
+        if any(rollback.is_ahead(service.state.head, report) for report in reports.values()):
+            own_token = self._deployment.admin_token_id
+            await store.change(lambda draft: rollback.note_nodes_ahead(draft, reports, self._caller, own_token))
+        await store.change(lambda draft: _note_facts(draft, news, service.view, is_first=not self._has_noted_facts))
         self._considered |= {name: each.report for name, each in news.items()}
+        self._has_noted_facts = True
         standings = health.standings(service.presences)
         if (under_way := service.state.head.rotation) and not rotation.awaited(service.state, standings):
             await service.change(
@@ -84,23 +88,22 @@ class Duties:
             draft.advance(servers=[*draft.head.servers, address])
 
 
-def _is_overtaken(state: State, seen: list[tuple[int, int]]) -> bool:
-    return any(generation > state.head.generation or revision > state.revision for generation, revision in seen)
+def _note_facts(draft: State, presences: dict[str, health.Presence], earlier: View, is_first: bool) -> None:
+    reported = {
+        name: member.model_copy(update={"facts": presence.report.facts})
+        for name, presence in presences.items()
+        if (member := draft.members.get(name)) and member.fingerprint == presence.fingerprint
+        if presence.report and presence.report.facts not in (None, member.facts) and not draft.is_withheld_from(name)
+    }
+    if is_first:  # an earlier format kept no MTUs
+        _fix_mtus(draft, earlier)
+    if reported:
+        draft.members |= reported
+        draft.advance()
+        _fix_mtus(draft, earlier)
 
 
-def _overtake(draft: State, seen: list[tuple[int, int]]) -> None:
-    """A node knows a later revision than the store, so the store was put back. Nodes follow a new generation.
-
-    A server that merely lags cannot commit this, and finds nothing to do once it has caught up.
-    """
-    if _is_overtaken(draft, seen):
-        generation, revision = map(max, zip((draft.head.generation, draft.revision), *seen, strict=True))
-        draft.advance(generation=generation + 1, revision=revision + 1)
-
-
-def _note_facts(draft: State, presences: dict[str, health.Presence]) -> None:
-    for name, presence in presences.items():
-        member, facts = draft.members.get(name), presence.report.facts if presence.report else None
-        if member and facts and member.fingerprint == presence.fingerprint and member.facts != facts:
-            draft.members[name] = Member(fingerprint=member.fingerprint, facts=facts)
-            draft.advance()
+def _fix_mtus(draft: State, earlier: View) -> None:
+    without = (name for name, record in draft.slices.items() if not (record.mtu or record.spec.mtu))
+    if names := [name for name in without if draft.slices[name].members]:
+        mtus.fix(View(draft, earlier), names)

@@ -1,38 +1,69 @@
 """What each kind of request does to a draft. Pure. `allocation.settle` then checks and completes it."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import partial
 from typing import Any
 
 from pqslice.common.errors import Clash, Conflict, Problem
-from pqslice.controller.server.state import ONLY, OVN, FabricRecord, NodeRecord, SliceRecord, State
-from pqslice.controller.topology.model import AUTO, Fabric, Json, Slice, Topology, in_reading_order
+from pqslice.controller.server import withdrawals
+from pqslice.controller.server.state import (
+    ONLY,
+    OVN,
+    FabricRecord,
+    NodeRecord,
+    OperatorsPart,
+    SliceRecord,
+    State,
+    TenantRecord,
+)
+from pqslice.controller.topology.model import AUTO, Fabric, Json, Slice, Tenant, Topology, in_reading_order
 from pqslice.controller.topology.reader import refusal
-
-API = "api"
 
 
 def _not_ours(path: tuple[str, ...], owner: str) -> Clash:
     return Clash(path, f"is managed by {owner}; change it there, or take it over with --adopt (?adopt=true)")
 
 
-def put_slice(draft: State, name: str, spec: Slice, owner: str, adopt: bool) -> None:
+def put_slice(
+    draft: State,
+    name: str,
+    spec: Slice,
+    owner: str,
+    adopt: bool,
+    by_tenant: bool = False,
+    restated: Collection[str] = (),
+) -> None:
+    """`restated` are the settings that an operator names, whether or not they change."""
     record, defaults = draft.slices.get(name), draft.shared.spec.defaults
     if record is None:
-        draft.slices[name] = SliceRecord(id=secrets.token_hex(16), spec=spec, managed_by=owner)
+        record = SliceRecord(id=secrets.token_hex(16), spec=spec, managed_by=owner)
+        draft.slices[name] = record.model_copy(update={"said_by_operators": OperatorsPart()}) if by_tenant else record
         return
-    if record.spec.resolved(defaults).canonical() == spec.resolved(defaults).canonical():
-        if adopt and record.managed_by != owner:
-            draft.slices[name] = record.model_copy(update={"managed_by": owner, "spec": spec})
-        return
+    is_same = record.spec.stated() == spec.stated()
+    is_same = is_same and record.spec.resolved(defaults).canonical() == spec.resolved(defaults).canonical()
     if record.managed_by != owner and not adopt:
+        if is_same:
+            return
         raise Conflict([_not_ours(("slices", name), record.managed_by)])
-    moved: Json = {} if spec.ovn == record.spec.ovn else {"chassis": []}
+    if is_same and record.managed_by == owner:
+        if restated and not by_tenant:
+            draft.slices[name] = record.changed_by_an_operator(record.spec, restated)
+        return
     still_auto = {key for key, each in spec.endpoints.items() if each.port == AUTO} & record.ports.keys()
     ports = {
         key: record.ports[key] for key in still_auto if spec.endpoints[key].node == record.spec.endpoints[key].node
     }
-    draft.slices[name] = record.model_copy(update={"spec": spec, "managed_by": owner, "ports": ports, **moved})
+    changes: Json = {"spec": spec, "managed_by": owner, "ports": ports}
+    if spec.ovn != record.spec.ovn:
+        changes["chassis"] = []
+    if by_tenant:
+        changes["said_by_operators"] = record.operators_part
+    elif record.managed_by != owner:
+        changes["said_by_operators"] = None
+    draft.slices[name] = (record if by_tenant else record.changed_by_an_operator(spec, restated)).model_copy(
+        update=changes
+    )
 
 
 def delete_slice(draft: State, name: str, owner: str, adopt: bool) -> None:
@@ -45,58 +76,32 @@ def demand_rekey(draft: State, name: str) -> None:
     draft.slices[name] = draft.slices[name].model_copy(update={"rekey_demand": draft.revision + 1})
 
 
-def remove_node(draft: State, name: str, force: bool) -> None:
-    """Its key is no longer listed, so its peers close their channels to it."""
-    users = sorted(key for key, record in draft.slices.items() if name in record.members)
-    if users and not force:
-        raise Conflict(f"{name} has endpoints in {', '.join(users[:5])}; remove them, or pass --force (?force=true)")
-    for key in users:
-        record = draft.slices[key]
-        is_hub = record.spec.resolved(draft.shared.spec.defaults).hub == name
-        # Without their hub the spokes must not start to reach each other, so they go too.
-        endpoints = {} if is_hub else {k: each for k, each in record.spec.endpoints.items() if each.node != name}
-        changes: Json = {"endpoints": endpoints} | ({"connectivity": "mesh", "hub": None} if is_hub else {})
-        changes |= _without_attachments(record.spec, name, is_hub)
-        ports = {k: port for k, port in record.ports.items() if k in endpoints}
-        draft.slices[key] = record.model_copy(update={"spec": record.spec.model_copy(update=changes), "ports": ports})
-    _forget_node(draft, name)
+def put_tenant(draft: State, name: str, spec: Tenant, owner: str, adopt: bool) -> None:
+    record = draft.tenants.get(name)
+    if record and record.managed_by != owner and not adopt:
+        if record.spec != spec:
+            raise Conflict([_not_ours(("tenants", name), record.managed_by)])
+        return
+    withdrawals.withdraw_ports(draft, name, kept=spec.ports)
+    if record != (new := TenantRecord(spec=spec, managed_by=owner)):
+        draft.tenants[name] = new
 
 
-def _without_attachments(spec: Slice, node: str, is_hub: bool) -> Json:
-    changes: Json = {}
-    if spec.gateways:
-        changes["gateways"] = {key: each for key, each in spec.gateways.items() if each.node != node and not is_hub}
-    if clients := spec.clients:
-        members = {key: each for key, each in clients.members.items() if each.node != node}
-        changes["clients"] = (
-            None if is_hub or clients.gateway == node else clients.model_copy(update={"members": members})
-        )
-    return changes
-
-
-def _forget_node(draft: State, name: str) -> None:
-    draft.nodes.pop(name, None)
-    draft.members.pop(name, None)
-    for key, record in list(draft.slices.items()):
-        if name in record.chassis:
-            draft.slices[key] = record.model_copy(update={"chassis": [each for each in record.chassis if each != name]})
-    draft.tokens = {key: token for key, token in draft.tokens.items() if (token.role, token.name) != ("join", name)}
-    shared = draft.shared.spec.declared()
-    if "links" in shared:
-        shared["links"] = [link for link in shared["links"] if name not in link["between"]]
-    for tenant in shared.get("tenants", {}).values():
-        tenant.get("ports", {}).pop(name, None)
-    if shared != draft.shared.spec.declared():
-        draft.fabric[ONLY] = draft.shared.model_copy(update={"spec": Fabric.model_validate(shared)})
+def delete_tenant(draft: State, name: str, owner: str, adopt: bool) -> None:
+    if draft.tenants[name].managed_by != owner and not adopt:
+        raise Conflict([_not_ours(("tenants", name), draft.tenants[name].managed_by)])
+    withdrawals.remove_tenant(draft, name)
 
 
 def apply_topology(draft: State, topology: Topology, prune: bool, adopt: bool) -> list[str]:
     """Returns what the file once declared and no longer does, unless that was pruned."""
     owner = f"file:{topology.name}"
-    old_nodes = [name for name, each in draft.nodes.items() if each.managed_by == owner and name not in topology.nodes]
-    old_slices = [
-        name for name, each in draft.slices.items() if each.managed_by == owner and name not in topology.slices
-    ]
+
+    def dropped(kind: str) -> list[str]:
+        own = (name for name, record in getattr(draft, kind).items() if record.managed_by == owner)
+        return [name for name in own if name not in getattr(topology, kind)]
+
+    old_nodes, old_tenants, old_slices = dropped("nodes"), dropped("tenants"), dropped("slices")
     problems = list(_apply_fabric(draft, topology, owner, adopt, [] if prune else old_nodes))
     for name, node in topology.nodes.items():
         record = draft.nodes.get(name)
@@ -105,20 +110,30 @@ def apply_topology(draft: State, topology: Topology, prune: bool, adopt: bool) -
             problems += [_not_ours(("nodes", name), record.managed_by)] if differs else []
         elif differs or (record and record.managed_by != owner):
             draft.nodes[name] = NodeRecord(spec=node, managed_by=owner)
-    for name, spec in topology.slices.items():
+    puts = [partial(put_slice, draft, name, spec) for name, spec in topology.slices.items()]
+    puts += [partial(put_tenant, draft, name, spec) for name, spec in topology.tenants.items()]
+    for put in puts:
         try:
-            put_slice(draft, name, spec, owner, adopt)
+            put(owner, adopt)
         except Conflict as conflict:
             problems += conflict.problems
-    for name in old_slices if prune else ():
-        del draft.slices[name]
-    for name in old_nodes if prune else ():
-        if user := next((key for key, record in draft.slices.items() if name in record.spec.nodes), None):
-            problems.append(Clash(("nodes",), f"{name} cannot be pruned while the slice {user} has an endpoint on it"))
-        _forget_node(draft, name)
+    if prune:
+        problems += _prune(draft, old_nodes, old_tenants, old_slices)
     if problems:
         raise refusal(problems)
-    return [] if prune else [*(f"node {name}" for name in old_nodes), *(f"slice {name}" for name in old_slices)]
+    unpruned = {"node": old_nodes, "tenant": old_tenants, "slice": old_slices}
+    return [] if prune else [f"{kind} {name}" for kind, names in unpruned.items() for name in names]
+
+
+def _prune(draft: State, nodes: list[str], tenants: list[str], slices: list[str]) -> Iterator[Problem]:
+    for name in slices:
+        del draft.slices[name]
+    for name in tenants:
+        withdrawals.remove_tenant(draft, name)
+    for name in nodes:
+        if user := next((key for key, record in draft.slices.items() if name in record.spec.nodes), None):
+            yield Clash(("nodes",), f"{name} cannot be pruned while the slice {user} has an endpoint on it")
+        withdrawals.forget_node(draft, name)
 
 
 def _apply_fabric(
@@ -147,6 +162,8 @@ def _apply_fabric(
 
 
 def _same(key: str, one: Any, other: Any) -> bool:
+    if key == "defaults":  # stating the usual value binds the tenants to it
+        return bool(one.stated() == other.stated())
     return Fabric.model_construct(**{key: one}).canonical() == Fabric.model_construct(**{key: other}).canonical()
 
 
@@ -164,14 +181,16 @@ def merge_patch(target: Any, patch: Any) -> Any:
 
 
 def export(state: State, only: str | None = None) -> Json:
-    """Everything that was declared, or with `only` the nodes, the shared keys and that file's slices."""
+    """Everything that was declared, or with `only` the nodes, the shared keys and that file's tenants and slices."""
     owners = [record.managed_by for record in state.nodes.values()]
     name = only or (max(sorted(owners), key=owners.count).removeprefix("file:") if owners else "pqslice")
     slices = {key: each for key, each in state.slices.items() if not only or each.managed_by == f"file:{only}"}
     slices = {key: each for key, each in slices.items() if each.managed_by != OVN}
+    tenants = {key: each for key, each in state.tenants.items() if not only or each.managed_by == f"file:{only}"}
     return in_reading_order(
         {key: value for key, value in state.shared.spec.declared().items() if value}
         | {"version": 1, "name": name}
         | {"nodes": {key: record.spec.declared() for key, record in sorted(state.nodes.items())}}
+        | ({"tenants": {key: record.spec.declared() for key, record in sorted(tenants.items())}} if tenants else {})
         | {"slices": {key: record.spec.declared() for key, record in sorted(slices.items())}}
     )

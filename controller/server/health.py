@@ -13,7 +13,7 @@ from datetime import datetime, timedelta
 from pqslice.common.derived import changed_keys
 from pqslice.controller.protocol import Report, State
 from pqslice.controller.server import rotation
-from pqslice.controller.server.alerts import Verdict, alert, clean, some_of
+from pqslice.controller.server.alerts import Verdict, alert, clean, from_a_node, some_of
 from pqslice.controller.server.slice_health import Judge, Judged
 from pqslice.controller.server.state import REVOKED
 from pqslice.controller.server.status import Alert, NodeStatus, ServerStatus, SliceStatus, Status, TunnelStatus
@@ -121,7 +121,7 @@ def _node(name: str, evidence: Evidence, warnings: list[Alert]) -> NodeStatus:
         gap = f"{format_duration(round(abs(presence.skew) / 60) * 60)} {'ahead of' if presence.skew > 0 else 'behind'}"
         warnings.append(alert("clock", f"{name}: its clock is {gap} the server's", [name]))
     for warning in report.warnings if report else ():
-        warnings.append(alert(warning.code, f"{name}: {warning.message}", [name]))
+        warnings.append(alert(from_a_node(warning.code), f"{name}: {warning.message}", [name]))
     if report and report.guarantee_problem:
         warnings.append(alert("guarantee_not_enforced", f"{name}: {report.guarantee_problem}", [name]))
     stored = ("backend", "mode", "uplink", "uplink_mtu", "max_tunnels", "vfs", "chassis")
@@ -152,7 +152,7 @@ def _judge_node(name: str, evidence: Evidence) -> Verdict:
         state: State = "down" if name in view.facts else "pending"
         return Verdict(state, "its controller has not connected", "node_unreachable")
     if report.trouble and report.trouble.code != "starting":
-        return Verdict("down", report.trouble.message, report.trouble.code)
+        return Verdict("down", report.trouble.message, from_a_node(report.trouble.code))
     if report.trouble or name not in view.facts:
         return Verdict("pending", "its controller is starting")
     return Verdict("up")
@@ -173,6 +173,11 @@ def _servers(view: View, reports: Mapping[str, Report]) -> list[ServerStatus]:
 def _of_the_fabric(evidence: Evidence, servers: list[ServerStatus]) -> Iterator[Alert]:
     state, reports = evidence.view.state, evidence.reports
     yield from filter(None, [evidence.store_problem])
+    if why := state.head.in_doubt:
+        yield alert("store_unconfirmed", f"{why}, so the nodes are left as they are", severity="error")
+    elif ahead := state.nodes_ahead:
+        later = f"the store is older than the intent on {some_of(ahead)}, which it leaves alone"
+        yield alert("store_unconfirmed", later, ahead, "error")
     for name in sorted(state.members.keys() - state.nodes.keys()):
         yield alert("node_undeclared", f"{name} has joined, but the topology does not have it", [name])
     if lost := [f"{server.address}: {server.reason}" for server in servers if server.reason]:

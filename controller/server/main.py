@@ -6,16 +6,13 @@ import logging
 import os
 import socket
 import ssl
-from collections.abc import Iterator
-from pathlib import Path
-
-import uvicorn
-from fastapi import FastAPI
 
 from pqslice.common.errors import BadInput, PqsliceError, cause
+from pqslice.common.files import write_private
 from pqslice.common.listener import listen
 from pqslice.common.tasks import first_to_end, keep_trying
-from pqslice.controller.server import cluster, ovn_follower
+from pqslice.controller.server import cluster, ovn_follower, tokens
+from pqslice.controller.server.api import connections
 from pqslice.controller.server.api.app import make_app
 from pqslice.controller.server.deployment import Deployment
 from pqslice.controller.server.duties import Duties
@@ -26,25 +23,15 @@ from pqslice.controller.settings import API_PORT, NODE_PORT, Settings, host_and_
 log = logging.getLogger(__name__)
 
 STORE_START_TIMEOUT = 60
-# Longer than clients and proxies keep an idle connection, or their next request would cross our close.
-SECONDS_TO_KEEP_ALIVE = 75
-
-
-class _Http(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # the command line stops us by cancelling
+LOCAL_CONNECTIONS = 128  # apart from the others, so that root always gets in
 
 
 async def serve(settings: Settings) -> None:
-    deployment, service = Deployment(settings.server_dir), Service()
-    nodes = Nodes(service, deployment)
-    store_socket = settings.run_dir / "store.sock"
-    app, local_socket = make_app(service, nodes), settings.run_dir / "api.sock"
-    app.state.deployment, app.state.store_socket = deployment, store_socket
-    if bool(settings.tls_cert) != bool(settings.tls_key):
-        raise BadInput("--tls-cert and --tls-key go together")
-    config = _http_config(app, settings.tls_cert, settings.tls_key)
+    deployment = Deployment(settings.server_dir)
+    service, root_token = Service(deployment.cluster.progress), tokens.new_secret()
+    nodes, store_socket = Nodes(service, deployment), settings.run_dir / "store.sock"
+    app = make_app(service, nodes, deployment, store_socket, root_token)
+    tls, capacity = _tls(settings), connections.claim_files()
 
     async def follow_store() -> None:
         await cluster.until_listening(store_socket)
@@ -58,20 +45,21 @@ async def serve(settings: Settings) -> None:
         port = host_and_port(deployment.advertised, NODE_PORT)[1]
         log.info("API on %s, nodes on port %d", join_address(*api.getsockname()[:2]), port)
         local = socket.socket(socket.AF_UNIX)
-        local.bind(str(local_socket))
+        local.bind(str(settings.api_socket))
         local.listen()
+        write_private(settings.root_token_file, root_token.reveal())
         _tell_systemd_that_we_are_ready()
-        http = first_to_end(_Http(config).serve([api]), _Http(_http_config(app)).serve([local]))
         await first_to_end(
             listen(None, port, nodes.answer, "nodes"),
-            http,
+            connections.Listener(app, api, capacity, tls).run(),
+            connections.Listener(app, local, LOCAL_CONNECTIONS).run(),
             service.keep_assessing(),
             Duties(service, nodes, deployment).run(),
             ovn_follower.follow(service),
         )
 
     with deployment.lock(), _api_socket(settings) as api:
-        for left_over in (store_socket, local_socket):
+        for left_over in (store_socket, settings.api_socket):
             left_over.unlink(missing_ok=True)
         await first_to_end(
             keep_trying("store", lambda: deployment.cluster.serve(store_socket)),
@@ -86,24 +74,18 @@ def _tell_systemd_that_we_are_ready() -> None:
             manager.sendto(b"READY=1", address.replace("@", "\0", 1) if address.startswith("@") else address)
 
 
-def _http_config(app: FastAPI, certificate: Path | None = None, key: Path | None = None) -> uvicorn.Config:
-    config = uvicorn.Config(
-        app,
-        log_config=None,
-        lifespan="off",
-        ws="none",
-        server_header=False,
-        proxy_headers=False,
-        timeout_keep_alive=SECONDS_TO_KEEP_ALIVE,
-        ssl_certfile=certificate,
-        ssl_keyfile=key,
-    )
+def _tls(settings: Settings) -> ssl.SSLContext | None:
+    if bool(settings.tls_cert) != bool(settings.tls_key):
+        raise BadInput("--tls-cert and --tls-key go together")
+    if not settings.tls_cert:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        config.load()
-    except (OSError, ssl.SSLError) as error:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key)
+    except OSError as error:
         why = "not a PEM certificate with its key" if isinstance(error, ssl.SSLError) else cause(error)
-        raise BadInput(f"cannot use {certificate} and {key}: {why}") from None
-    return config
+        raise BadInput(f"cannot use {settings.tls_cert} and {settings.tls_key}: {why}") from None
+    return context
 
 
 def _api_socket(settings: Settings) -> socket.socket:

@@ -26,7 +26,7 @@ from pqslice.controller.protocol import (
     TraceReply,
     TraceRequest,
 )
-from pqslice.controller.server import rotation, seats, tokens
+from pqslice.controller.server import rollback, rotation, seats, tokens
 from pqslice.controller.server.deployment import Deployment, is_due
 from pqslice.controller.server.health import Presence
 from pqslice.controller.server.service import Service
@@ -75,6 +75,8 @@ class Nodes:
     async def answer(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, known: Callable[[], object]
     ) -> None:
+        if self._service.store.has_lost_changes:
+            raise Unavailable("the store has yet to catch up")
         try:
             channel = await self._endpoint.accept(reader, writer, "node", or_anonymous=True)
         except Untimely as error:
@@ -128,8 +130,9 @@ class Nodes:
 
             edit(draft := self._service.state.draft())
             if not draft.same_intent(self._service.state):
-                name = "/".join(seats.find(draft, gateway, request.client))
-                await self._service.change(Caller(f"client {name}", "admin"), "client.join", name, edit)
+                slice_name, client = seats.find(draft, gateway, request.client)
+                name, tenant = f"{slice_name}/{client}", self._service.view.topology.slices[slice_name].tenant
+                await self._service.change(Caller(f"client {name}", "admin", tenant), "client.join", name, edit)
             return self._certify(request.client, keys, "client")
         except PqsliceError as error:
             return Refused(code="revoked" if isinstance(error, seats.Revoked) else "", reason=str(error))
@@ -146,7 +149,8 @@ class Nodes:
     def _dismiss(self, channel: Channel, peer: Peer) -> NoReturn:
         """An empty intent makes an honest node drop its keys. Its peers have dropped it either way."""
         head, reason = self._service.state.head, f"{peer.subject.name} was removed or enrolled anew; join it again"
-        protocol.send(channel, Intent(generation=head.generation, revision=head.revision, servers=head.servers))
+        if not self._service.state.needs_confirming:  # or it may just have joined since
+            protocol.send(channel, Intent(generation=head.generation, revision=head.revision, servers=head.servers))
         protocol.send(channel, Refused(reason=reason))
         raise PqsliceError(reason)
 
@@ -161,7 +165,8 @@ class Nodes:
         self._channels[name] = channel
         log.info("connected", extra={"node": name})
         try:
-            await first_to_end(self._tell(channel, peer), self._listen(channel, peer))
+            has_reported = asyncio.Event()
+            await first_to_end(self._tell(channel, peer, has_reported), self._listen(channel, peer, has_reported))
         except EXPECTED as error:
             lost, code = cause(error), "clock" if isinstance(error, _WrongClock) else code
             log.warning("disconnected: %s", lost, extra={"node": name})
@@ -170,17 +175,24 @@ class Nodes:
                 del self._channels[name]
                 self._note_absence(peer, lost, code)
 
-    async def _tell(self, channel: Channel, peer: Peer) -> NoReturn:
+    def _may_be_told(self, name: str) -> bool:
+        """An older store's intent would undo what the node has."""
+        state, presence = self._service.state, self._service.presences.get(name)
+        if self._service.store.has_lost_changes or state.is_withheld_from(name):
+            return False
+        return bool(presence and presence.report and not rollback.is_ahead(state.head, presence.report))
+
+    async def _tell(self, channel: Channel, peer: Peer, has_reported: asyncio.Event) -> NoReturn:
         service, name = self._service, peer.subject.name
         sent: Intent | None = None
         was_renewed = False
 
         def is_behind() -> bool:
-            return not sent or (sent.generation, sent.revision) != (
-                service.state.head.generation,
-                service.state.revision,
-            )
+            head = service.state.head
+            is_new = not sent or (sent.generation, sent.revision) != (head.generation, head.revision)
+            return is_new and self._may_be_told(name)
 
+        await has_reported.wait()
         while True:
             if not self._is_member(peer):
                 self._dismiss(channel, peer)
@@ -191,14 +203,14 @@ class Nodes:
                 protocol.send(channel, sent.since(earlier))
             else:
                 protocol.send(channel, Ping())
-            if not was_renewed and is_due([peer.certificate, peer.root], self.root):
+            if not was_renewed and not service.state.head.in_doubt and is_due([peer.certificate, peer.root], self.root):
                 protocol.send(channel, self._certify(name, peer.keys))
                 was_renewed = True
             with contextlib.suppress(ConnectionError):  # its last words may say why it hung up
                 await channel.drain()
             await service.stored.until(is_behind, protocol.HEARTBEAT)
 
-    async def _listen(self, channel: Channel, peer: Peer) -> NoReturn:
+    async def _listen(self, channel: Channel, peer: Peer, has_reported: asyncio.Event) -> NoReturn:
         name, report = peer.subject.name, None
         facts = {"fingerprint": peer.fingerprint, "root": certificates.fingerprint_of(peer.root)}
         allowance = Allowance(READING_SHARE, READING_BURST)
@@ -208,14 +220,15 @@ class Nodes:
             started = time.thread_time()
             match message := protocol.decode(raw):
                 case Report() if self._is_member(peer) and self._channels.get(name) is channel:
-                    report = message.onto(report)
-                    if report.applied_generation != self._service.state.head.generation:
+                    report, state = message.onto(report), self._service.state
+                    if report.applied_generation != state.head.generation or state.is_withheld_from(name):
                         report = report.model_copy(update={"applied_revision": 0})
                     skew, expires = (
                         report.time - time.time() if report.time else 0,
                         peer.certificate.not_valid_after_utc,
                     )
                     self._service.note_presence(name, Presence(report, expires, skew=skew, **facts))
+                    has_reported.set()
                 case Enrol() if self._is_member(peer):
                     protocol.send(channel, Enrolled(id=message.id, answer=await self._enrol(name, message)))
                 case TraceReply() if (waiting := self._traces.get((name, message.id))) and not waiting.done():
@@ -231,7 +244,7 @@ class _WrongClock(PqsliceError):
 
 def _spend(draft: State, token: Secret, keys: PublicKeys) -> str:
     """Returns the node's name. The same key may ask again, in case it missed the answer."""
-    found, fingerprint = tokens.find(draft, token), keys.fingerprint
+    found, fingerprint = tokens.look_up(draft.tokens, token), keys.fingerprint
     if found is None or found.role != "join":
         raise BadInput("the join token is not known, or was revoked; make another with `pqslice node token`")
     member = draft.members.get(found.name)
@@ -239,6 +252,11 @@ def _spend(draft: State, token: Secret, keys: PublicKeys) -> str:
         raise BadInput("the join token has been used; make another with `pqslice node token`")
     if tokens.has_expired(found):
         raise BadInput("the join token has expired; make another with `pqslice node token`")
+    if found.is_suspended:
+        raise BadInput(tokens.SUSPENDED)
+    if member and member.fingerprint not in (found.replaces, found.spent_by):
+        cure = f"a token from `pqslice node token {found.name} --replace` takes its place"
+        raise BadInput(f"a machine has joined as {found.name} already, and nothing was changed; {cure}")
     if why := policy.objection(draft.shared.spec, keys.algorithms):
         raise BadInput(f"{keys.algorithms} is against its policy: {why}; the token can be used again")
     if not found.spent_by:

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from pqslice.common.errors import BadInput, PqsliceError, cause
 from pqslice.common.tasks import EXPECTED, Allowance, Nudge, first_to_end
-from pqslice.controller.server import ovn_plan, ovn_rules
+from pqslice.controller.server import ovn_chassis, ovn_plan, ovn_rules
 from pqslice.controller.server.ovn_plan import Edit
 from pqslice.controller.server.ovn_rules import Rules
 from pqslice.controller.server.service import Service
@@ -33,7 +33,9 @@ FOLLOWING_SHARE, BURST = 0.25, 1.0  # of our time, and in seconds
 
 async def follow(service: Service) -> NoReturn:
     def wanted() -> Ovn | None:
-        return service.state.shared.spec.ovn if service.store.ready and service.store.is_leader else None
+        store = service.store
+        is_current = store.ready and not (store.has_lost_changes or store.state.head.in_doubt)
+        return store.state.shared.spec.ovn if is_current and store.is_leader else None
 
     async def until_other_than(settings: Ovn) -> None:
         await service.stored.until(lambda: wanted() != settings)
@@ -116,6 +118,7 @@ class _Follower:
     async def _catch_up(self) -> bool:
         """Returns whether nothing was refused."""
         service, found = self._service, self._network()
+        await service.store.change(partial(ovn_chassis.note_proofs, found))
         # The fence comes first, so that a switch is shut in as soon as it is marked.
         if self._has_new_fence(found):
             await service.store.change(partial(ovn_plan.note_network, found, {}))

@@ -7,6 +7,7 @@ from functools import partial
 from pqslice.common.errors import BadInput
 from pqslice.controller.protocol import Localnet
 from pqslice.controller.server import edits, ovn_marks
+from pqslice.controller.server.ovn_chassis import nodes_by_chassis
 from pqslice.controller.server.state import ONLY, OVN, Finding, LogicalPort, OvnRecord, SliceRecord, State, SwitchRecord
 from pqslice.controller.topology.model import Slice
 from pqslice.ovs.ovn import bypasses
@@ -103,11 +104,6 @@ def drop_unmarked(network: Network, draft: State) -> None:
             del draft.slices[name]
 
 
-def nodes_by_chassis(state: State) -> dict[str, str]:
-    joined = ((name, each.facts) for name, each in sorted(state.members.items()) if name in state.nodes)
-    return {facts.chassis: name for name, facts in joined if facts and facts.chassis}
-
-
 def moves(state: State, network: Network) -> Iterator[tuple[str, Edit]]:
     """For each slice whose nodes are no longer the chassis of its switch and of all that is routed to it."""
     nodes = nodes_by_chassis(state)
@@ -176,7 +172,8 @@ def _fence(network: Network, protected: set[str], has_slices: bool, earlier: Fen
     fence = bypasses.fence_for(network, protected) if protected or has_slices else None
     if earlier is None:
         return fence
-    lingering = {datapath.key for uuid, datapath in network.of_switch.items() if uuid not in network.switches}
+    in_northbound = network.north["Logical_Switch"]  # with our own, which may have a key that a slice once had
+    lingering = {datapath.key for uuid, datapath in network.of_switch.items() if uuid not in in_northbound}
     if protected <= network.of_switch.keys() and lingering.isdisjoint(earlier.datapaths):
         return fence
     return Fence.union([earlier, fence or earlier])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from pqslice.controller.protocol import client_mac
-from pqslice.controller.server import ovn_plan
+from pqslice.controller.server import ovn_chassis, ovn_plan
 from pqslice.controller.server.state import SliceRecord, State
 from pqslice.controller.topology.gateways import mac_of, port_of
 from pqslice.dpu.backend import Address
@@ -31,7 +31,7 @@ def wanted(state: State, network: Network, have_the_fence: Callable[[Collection[
     protected = ovn_plan.protected_switches(network, attached)
     if not protected:
         return Rules()
-    nodes = ovn_plan.nodes_by_chassis(state)
+    nodes = ovn_chassis.nodes_by_chassis(state)
     rules = Rules(chassis={chassis for chassis, node in nodes.items() if _is_fenced(state, node)})
     elsewhere = drop_rules.off_these_chassis(northbound.marker_port(chassis, deployment) for chassis in rules.chassis)
     records = {each.switch.uuid: state.slices[name] for name, each in attached.items() if each.switch}

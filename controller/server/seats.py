@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from pqslice.common.errors import BadInput, Clash, Conflict, NotFound, Problem, printable
+from pqslice.common.errors import BadInput, Clash, Conflict, NotFound, Problem, Unavailable, printable
 from pqslice.common.secret import Secret
 from pqslice.controller.protocol import client_id
 from pqslice.controller.server import tokens
@@ -91,6 +91,11 @@ def revoke(draft: State, slice_name: str, name: str) -> None:
     _put(draft, slice_name, name, Seat(ip=seat.ip, is_declared=True) if seat.is_declared else None)
 
 
+def revoke_all(draft: State, slice_name: str) -> None:
+    for name in list(draft.slices[slice_name].seats):
+        revoke(draft, slice_name, name)
+
+
 def _put(draft: State, slice_name: str, name: str, seat: Seat | None) -> None:
     record = draft.slices[slice_name]
     seats = {key: each for key, each in (record.seats | {name: seat}).items() if each}
@@ -115,8 +120,10 @@ def find(state: State, gateway: str, client: str) -> tuple[str, str]:
 def enrol(draft: State, gateway: str, client: str, token: Secret, keys: PublicKeys) -> None:
     """The key that is enrolled needs no token. So it can renew, and ask again if it missed the answer."""
     slice_name, name = find(draft, gateway, client)
-    record, found = draft.slices[slice_name], tokens.find(draft, token)
+    record, found = draft.slices[slice_name], tokens.look_up(draft.tokens, token)
     seat = record.seats[name]
+    if draft.head.in_doubt:
+        raise Unavailable("the server waits for an admin to confirm its store; try again later")
     if seat.fingerprint == keys.fingerprint and is_enrolled(draft, record, seat):
         return
     if not token.reveal():

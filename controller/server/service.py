@@ -9,21 +9,20 @@ from datetime import UTC, datetime
 from typing import Generic, NoReturn, TypeVar
 
 from pqslice.common.tasks import Changes, Nudge
-from pqslice.controller.server import allocation, difference, health
+from pqslice.controller.server import allocation, audit, difference, health
 from pqslice.controller.server.alerts import alert
-from pqslice.controller.server.difference import Change
+from pqslice.controller.server.difference import Change, Unreached
 from pqslice.controller.server.events import Journal, Snapshot
 from pqslice.controller.server.health import Presence
-from pqslice.controller.server.state import AuditEntry, State
+from pqslice.controller.server.state import State
 from pqslice.controller.server.status import Status
 from pqslice.controller.server.store import Store
+from pqslice.controller.server.store_file import Progress
 from pqslice.controller.server.tokens import Caller
 from pqslice.controller.server.view import View
 
 log = logging.getLogger(__name__)
 
-AUDIT_ENTRIES_KEPT = 10_000
-MOST_AUDITED_CHANGES = 50
 SECONDS_TO_RECONNECT = 6  # after our start, before a node that has not called counts as down
 AGED_PER_SECOND = 50  # tunnels of which there is no news
 
@@ -34,16 +33,17 @@ Result = TypeVar("Result")
 class Outcome(Generic[Result]):
     result: Result
     changes: list[Change]
+    unreached: list[Unreached]
     state: State
     concerned: set[str]  # the nodes of the slices that changed, before and after
 
 
 class Service:
-    def __init__(self) -> None:
+    def __init__(self, progress: Progress) -> None:
         self._heard = Nudge()
         self.stored = Changes(self._heard)
         self.assessed = Changes()
-        self.store, self.journal = Store(self.stored), Journal()
+        self.store, self.journal = Store(self.stored, progress), Journal()
         self.presences: dict[str, Presence] = {}
         self._started = time.monotonic()
         self._view: View | None = None
@@ -107,22 +107,23 @@ class Service:
     ) -> Outcome[Result]:
         """All of the edit is checked, stored and audited in one transaction, or none of it."""
 
-        def whole(draft: State) -> tuple[Result, list[Change], set[str], bool]:
+        def whole(draft: State) -> tuple[Outcome[Result], bool]:
             before, stored = self.view, self.state
             result = edit(draft)
             if not draft.same_intent(stored):
-                allocation.settle(before, draft, self._applied(), granted_only=caller.role == "tenant")
+                allocation.settle(before, draft, self._applied(), caller.acts_for)
             changes = difference.between(stored, draft)
             unrevised = (draft.tokens, draft.used_ports) != (stored.tokens, stored.used_ports)
             if is_audited := draft.revision != stored.revision or unrevised:
-                _audit(draft, caller, action, target, changes)
+                audit.record(draft, caller, action, target, changes)
             records = (each.slices.get(change.name) for change in changes for each in (stored, draft))
-            return result, changes, {node for record in records if record for node in record.members}, is_audited
+            concerned = {node for record in records if record for node in record.members}
+            return Outcome(result, changes, difference.unreached(stored, draft), draft, concerned), is_audited
 
-        (result, changes, concerned, is_audited), state = await self.store.change(whole, dry_run, in_any_format)
+        (outcome, is_audited), state = await self.store.change(whole, dry_run, in_any_format)
         if is_audited and not dry_run:
             log.info("%s %s", action, target, extra={"actor": caller.name, "revision": state.revision})
-        return Outcome(result, changes, state, concerned)
+        return outcome
 
     async def keep_assessing(self) -> NoReturn:
         """Writes the journal, and wakes those who wait for a status."""
@@ -135,22 +136,3 @@ class Service:
             last = latest
             self.assessed.announce()
             await asyncio.sleep(min(1, time.thread_time() - started))  # so that this takes half of our time at most
-
-
-def _audit(draft: State, caller: Caller, action: str, target: str, changes: list[Change]) -> None:
-    lines = [
-        f"{change.action} {change.kind} {change.name}" + "".join(f" {each.field}" for each in change.fields[:10])
-        for change in changes[:MOST_AUDITED_CHANGES]
-    ]
-    more = [f"and {len(changes) - len(lines)} more"] if len(changes) > len(lines) else []
-    number = int(max(draft.audit, default=0)) + 1
-    draft.audit[f"{number:012}"] = AuditEntry(
-        time=datetime.now(UTC),
-        actor=caller.name,
-        action=action,
-        target=target,
-        revision=draft.revision,
-        tenant=caller.tenant,
-        changes=lines + more,
-    )
-    draft.audit.pop(f"{number - AUDIT_ENTRIES_KEPT:012}", None)

@@ -6,7 +6,7 @@ from functools import partial
 
 from pqslice.controller.protocol import EndpointReport, Report, SliceReport, State, TunnelReport
 from pqslice.controller.server import client_health, gateway_health, ovn_health
-from pqslice.controller.server.alerts import Verdict, alert, clean
+from pqslice.controller.server.alerts import Verdict, alert, clean, from_a_node
 from pqslice.controller.server.gateway_status import GatewayStatus
 from pqslice.controller.server.status import (
     Alert,
@@ -107,7 +107,7 @@ class Judge:
         is_cut_off = any(self._reports[node].channels.get(peer) for node, peer in (pair, pair[::-1]))
         for node, end, trouble in failing:
             state = "pending" if trouble.code == "no_keys" and not end.ever_up else "down"
-            code = "no_channel" if is_cut_off and trouble.code != "probe_lost" else trouble.code
+            code = "no_channel" if is_cut_off and trouble.code != "probe_lost" else from_a_node(trouble.code)
             return Verdict(state, f"{node}: {trouble.message}", code)
         if troubles:
             return Verdict("pending", troubles[0][2].message)
@@ -130,11 +130,13 @@ class Judge:
         view = self._view
         entry, record, fits = view.topology.slices[name], view.state.slices[name], view.fit(name)
         endpoints = {key: self._endpoint(name, key, each.node, each.port) for key, each in entry.endpoints.items()}
-        if entry.mtu and fits and entry.mtu > fits.mtu and tunnels:
-            self._warnings.append(
-                alert("mtu_too_large", f"{name}: {fits.bottleneck}, which leaves {fits.mtu}", of=name)
-            )
         parts: list[tuple[str, str]] = [(t.state, f"{' to '.join(t.nodes)}: {t.reason}") for t in tunnels]
+        if fits and view.mtu(name) > fits.mtu and tunnels:
+            narrow = f"{name} has an MTU of {view.mtu(name)}, but {fits.bottleneck}, which leaves {fits.mtu}"
+            self._warnings.append(alert("mtu_too_large", narrow, [fits.node] if fits.node else [], of=name))
+        if entry.connectivity == "none" and len(entry.members) > 1:
+            parts.append(("down", apart := "it has no hub, so its nodes do not reach each other"))
+            self._warnings.append(alert("no_hub", f"{name}: {apart}", severity="error", of=name))
         parts += [(e.state, f"endpoint {key}: {e.reason}") for key, e in endpoints.items() if e.state != "waiting"]
         gateways = {key: self._gateway(name, key, each) for key, each in (entry.gateways or {}).items()}
         parts += [(each.state, f"gateway {key}: {each.reason}") for key, each in gateways.items()]

@@ -1,6 +1,7 @@
 """Everything that the store holds, as records that are replaced and never changed in place."""
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
@@ -8,15 +9,17 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from pqslice.common import formats
+from pqslice.common.derived import changed_keys
 from pqslice.common.errors import printable
 from pqslice.controller.protocol import Facts, Record
 from pqslice.controller.server import migrations
-from pqslice.controller.topology.model import Fabric, Node, Slice
+from pqslice.controller.topology.model import Endpoint, Fabric, Json, Node, Slice, Tenant
 from pqslice.controller.topology.values import Address, Interface
 from pqslice.ovs.ovn.fence import Fence
 from pqslice.pqc.suite import Algorithms
 
 MIGRATIONS: formats.Steps = (migrations.to_format_2,)
+API = "api"  # the manager of what no file made
 OVN = "ovn"  # the manager of a slice that a mark made
 REVOKED = "key of "  # starts the name of a hold for a removed node
 ONLY = ""  # the key of a record that there is one of
@@ -44,6 +47,10 @@ class Meta(Record):
     revision: int = 0  # grows with each change that a node may need to know of
     last_vni: int = 0
     rotation: Rotation | None = None
+    run: str = ""  # names the revisions since a server last started
+    earlier_runs: dict[str, int] = {}  # each with its last revision, oldest first
+    in_doubt: str = ""  # why no node hears of this store until an admin confirms it
+    nodes_ahead: dict[str, str] = {}  # those that have a later intent than the store, with their fingerprints
 
 
 class Server(Record):
@@ -70,11 +77,17 @@ class NodeRecord(Record):
     managed_by: str
 
 
+class TenantRecord(Record):
+    spec: Tenant
+    managed_by: str
+
+
 class Member(Record):
     """A node that has joined. It may do that before the topology names it."""
 
     fingerprint: str
     facts: Facts | None = None
+    chassis: str | None = None  # the one that OVN has shown it to be; `facts.chassis` is only its own word
 
     @property
     def identity(self) -> Algorithms:
@@ -91,6 +104,13 @@ class Seat(Record):
     gateway_key: str | None = None  # the fingerprint that it knows its gateway by
 
 
+class OperatorsPart(Record):
+    """What operators have said of a slice. Its tenant cannot loosen that."""
+
+    settings: Json = {}  # by paths like `bandwidth.max`
+    endpoints: dict[str, Endpoint] = {}
+
+
 class SliceRecord(Record):
     id: str
     spec: Slice  # as declared, so that a change of the defaults reaches it
@@ -102,6 +122,33 @@ class SliceRecord(Record):
     ports: dict[str, str] = {}  # by endpoint, what `auto` took
     chassis: list[str] = []  # the nodes that its logical switch needs
     seats: dict[str, Seat] = {}  # by client
+    mtu: int | None = None  # what fitted when it was made, unless it has an `mtu`
+    said_by_operators: OperatorsPart | None = None  # None for all of `spec`, until its tenant writes to it
+
+    @property
+    def operators_part(self) -> OperatorsPart:
+        """With the ports that `auto` took."""
+        part = self.said_by_operators or OperatorsPart(settings=self.spec.stated(), endpoints=self.spec.endpoints)
+        placed = {
+            key: each.model_copy(update={"port": self.ports[key]})
+            for key, each in part.endpoints.items()
+            if key in self.ports and each == self.spec.endpoints.get(key)
+        }
+        return OperatorsPart(settings=part.settings, endpoints=part.endpoints | placed)
+
+    def changed_by_an_operator(self, spec: Slice, restated: Collection[str] = ()) -> "SliceRecord":
+        """What differs becomes the operators' word, as do the `restated` settings. The rest stays whose it was."""
+        if (part := self.said_by_operators) is None:
+            return self.model_copy(update={"spec": spec})
+        settings, endpoints, said = dict(part.settings), dict(part.endpoints), spec.stated()
+        for path in [*changed_keys(self.spec.stated(), said), *restated]:
+            settings.pop(path, None)
+            settings |= {path: said[path]} if path in said else {}
+        for key in changed_keys(self.spec.endpoints, spec.endpoints):
+            endpoints.pop(key, None)
+            endpoints |= {key: spec.endpoints[key]} if key in spec.endpoints else {}
+        part = OperatorsPart(settings=settings, endpoints=endpoints)
+        return self.model_copy(update={"spec": spec, "said_by_operators": part})
 
     @property
     def members(self) -> set[str]:
@@ -167,6 +214,17 @@ class Token(Record):
     created: datetime
     expires: datetime | None = None
     spent_by: str | None = None  # the fingerprint of the key that a join token certified
+    replaces: str | None = None  # the fingerprint of the enrolled key whose place a join token may take
+    is_suspended: bool = False  # it comes from an older store, and may have been revoked since
+
+
+class Session(Record):
+    """Stands for a token in a browser. Until its link is opened it is a one-time code, which opens nothing else."""
+
+    digest: str
+    token: str  # its id
+    created: datetime
+    code_expires: datetime | None = None
 
 
 class AuditEntry(Record):
@@ -185,6 +243,7 @@ class State:
     servers: dict[str, Server] = field(default_factory=dict)
     fabric: dict[str, FabricRecord] = field(default_factory=dict)
     nodes: dict[str, NodeRecord] = field(default_factory=dict)
+    tenants: dict[str, TenantRecord] = field(default_factory=dict)
     members: dict[str, Member] = field(default_factory=dict)
     slices: dict[str, SliceRecord] = field(default_factory=dict)
     switches: dict[str, SwitchRecord] = field(default_factory=dict)  # by slice id
@@ -192,6 +251,7 @@ class State:
     holds: dict[str, Hold] = field(default_factory=dict)
     used_ports: dict[str, UsedPort] = field(default_factory=dict)  # by NODE/PORT
     tokens: dict[str, Token] = field(default_factory=dict)
+    sessions: dict[str, Session] = field(default_factory=dict)
     audit: dict[str, AuditEntry] = field(default_factory=dict)
 
     def draft(self) -> "State":
@@ -213,6 +273,22 @@ class State:
     def overlay(self) -> OvnRecord:
         return self.ovn.get(ONLY) or OvnRecord()
 
+    @property
+    def nodes_ahead(self) -> list[str]:
+        keys = self.head.nodes_ahead.items()
+        return [name for name, key in keys if name in self.members and self.members[name].fingerprint == key]
+
+    @property
+    def needs_confirming(self) -> bool:
+        return bool(self.head.in_doubt or self.nodes_ahead)
+
+    def is_withheld_from(self, node: str) -> bool:
+        return bool(self.head.in_doubt) or (node in self.head.nodes_ahead and node in self.nodes_ahead)
+
+    def tenant(self, name: str) -> Tenant:
+        """One that is only a label on slices has no ports, and the usual limits."""
+        return self.tenants[name].spec if name in self.tenants else Tenant()
+
     def update_head(self, **fields: object) -> None:
         self.meta[ONLY] = self.head.model_copy(update=fields)
 
@@ -221,7 +297,8 @@ class State:
         self.update_head(**{"revision": self.revision + 1, **fields})
 
     def same_intent(self, other: "State") -> bool:
-        return all(getattr(self, kind) == getattr(other, kind) for kind in ("fabric", "nodes", "members", "slices"))
+        kinds = ("fabric", "nodes", "tenants", "members", "slices")
+        return all(getattr(self, kind) == getattr(other, kind) for kind in kinds)
 
 
 KINDS: dict[str, type[Record]] = {
@@ -229,6 +306,7 @@ KINDS: dict[str, type[Record]] = {
     "servers": Server,
     "fabric": FabricRecord,
     "nodes": NodeRecord,
+    "tenants": TenantRecord,
     "members": Member,
     "slices": SliceRecord,
     "switches": SwitchRecord,
@@ -236,6 +314,7 @@ KINDS: dict[str, type[Record]] = {
     "holds": Hold,
     "used_ports": UsedPort,
     "tokens": Token,
+    "sessions": Session,
     "audit": AuditEntry,
 }
 

@@ -2,19 +2,24 @@
 
 import asyncio
 import json
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from pqslice.common import formats
 from pqslice.common.derived import changed_keys
-from pqslice.common.errors import Fatal, Unavailable
-from pqslice.common.tasks import Changes
+from pqslice.common.errors import Fatal, Unavailable, cause
+from pqslice.common.tasks import Changes, first_to_end
+from pqslice.controller.server import rollback
 from pqslice.controller.server import state as records
 from pqslice.controller.server.state import KINDS, State
+from pqslice.controller.server.store_file import Progress
 from pqslice.ovs import ovsdb
-from pqslice.ovs.ovsdb import Outdated, OvsdbError, Row
+from pqslice.ovs.ovsdb import Outdated, OvsdbError, Row, WriteFailed
+
+log = logging.getLogger(__name__)
 
 DATABASE = "pqslice"
 SCHEMA = Path(__file__).with_name("store.ovsschema")
@@ -26,7 +31,7 @@ Uuids = dict[tuple[str, str], str]  # by kind and key
 
 
 class Store:
-    def __init__(self, changes: Changes) -> None:
+    def __init__(self, changes: Changes, progress: Progress) -> None:
         self.state = State()
         self.is_leader = False
         self._changes, self._turn = changes, asyncio.Lock()
@@ -34,7 +39,11 @@ class Store:
         self._has_quorum = False
         self._rows: dict[str, Row] = {}  # by UUID
         self._uuids: Uuids = {}
-        self._sequence = -1
+        self._sequence, self._awaits_snapshot = -1, True
+        self._has_run = False
+        self._progress, self._noting = progress, asyncio.Lock()
+        self._acknowledged = progress.sequence() or 0
+        self._noted: tuple[int, frozenset[str] | None] = -1, None  # the sequence and the tokens
 
     @property
     def loaded(self) -> bool:
@@ -49,17 +58,22 @@ class Store:
         """Then its records were upgraded in memory only, for the sake of servers that are not yet upgraded."""
         return self.state.head.format < records.latest_format()
 
+    @property
+    def has_lost_changes(self) -> bool:
+        """Or it has yet to catch up with its cluster. Either way nobody may go by it."""
+        return self._sequence < self._acknowledged
+
     async def follow(self, socket: Path) -> None:
         """Until the connection is lost. The last state stays readable."""
         try:
             async with ovsdb.connect(socket, DATABASE) as connection:
-                self._rows, self._uuids = {}, {}
+                self._awaits_snapshot = True
                 await connection.upgrade_schema(json.loads(SCHEMA.read_text()))
                 await connection.monitor({"Database": ["name", "connected", "leader"]}, self._note_cluster, "_Server")
                 await connection.monitor({"Head": ["sequence"], "Record": ["kind", "key", "document"]}, self._update)
                 self._connection = connection
                 self._changes.announce()
-                await connection.until_lost()
+                await first_to_end(connection.until_lost(), self._keep_noting_progress())
         finally:
             self._connection = None
             self._changes.announce()
@@ -72,13 +86,31 @@ class Store:
             raise _unreachable()
         async with self._turn:
             while True:
+                if self.has_lost_changes or not (dry_run or self.ready):
+                    raise _unreachable()
                 before, sequence, draft = self.state, self._sequence, self.state.draft()
                 result = edit(draft)
                 if self.is_outdated and not (dry_run or in_any_format or draft == before):
                     raise Unavailable("the store waits for every server to be upgraded, and nothing was changed")
+                starts_run = draft.revision != before.revision and not (self._has_run or self.is_outdated)
+                if starts_run:
+                    rollback.start_run(draft, before.revision)
                 operations = [] if dry_run else list(writes(before, draft, self._uuids))
-                if not operations or await self._commit(sequence, operations) or self._holds(before, draft):
+                if not operations:
                     return result, draft
+                if await self._commit(sequence, operations) or self._holds(before, draft):
+                    self._has_run |= starts_run
+                    return result, draft
+
+    async def accept_loss(self, edit: Callable[[State, set[str] | None], None]) -> None:
+        """Goes on from a store that has lost changes. `edit` also gets the tokens that were last valid, if known.
+
+        A member of a cluster that has merely yet to catch up cannot commit this.
+        """
+        async with self._turn:
+            if self.has_lost_changes and self.ready:
+                edit(draft := self.state.draft(), self._progress.tokens())
+                await self._commit(self._sequence, list(writes(self.state, draft, self._uuids)))
 
     async def migrate(self) -> None:
         """Writes every record anew, in today's format and in one transaction."""
@@ -99,21 +131,44 @@ class Store:
             raise _unreachable()
         head: Row = {"table": "Head", "where": []}
         unchanged = {"timeout": 0, "columns": ["sequence"], "until": "==", "rows": [{"sequence": sequence}]}
-        advance = {"op": "update", **head, "row": {"sequence": sequence + 1}}
+        advance = {"op": "update", **head, "row": {"sequence": max(sequence, self._acknowledged) + 1}}
         transaction = [{"op": "wait", **head, **unchanged}, advance, *operations, {"op": "commit", "durable": True}]
         committed = True
         try:
             await self._connection.transact(*transaction, timeout=COMMIT_TIMEOUT)
         except Outdated:
             committed = False
+        except WriteFailed:  # it gives no cause
+            cure = "free some space on its disk, if that is full"
+            raise Unavailable(f"the store cannot write, and nothing was changed; {cure}") from None
         except OvsdbError as error:
-            if "write failed" in str(error):  # it gives no cause
-                cure = "free some space on its disk, if that is full"
-                raise Unavailable(f"the store cannot write, and nothing was changed; {cure}") from None
             raise Unavailable(f"the store did not confirm the change ({error}); look, then try again") from None
         if not await self._changes.until(lambda: self._sequence > sequence, COMMIT_TIMEOUT):
             raise Unavailable("the store has stopped sending updates; look, then try again")
+        await self._note_progress()
         return committed
+
+    async def _keep_noting_progress(self) -> NoReturn:
+        """Other servers write too."""
+        while True:
+            announced = self._changes.count
+            await self._note_progress()
+            if self._changes.count == announced:
+                await self._changes.next()
+
+    async def _note_progress(self) -> None:
+        async with self._noting:
+            sequence, tokens = self._sequence, self.state.tokens
+            if self.has_lost_changes or sequence == self._noted[0]:
+                return
+            valid = frozenset(key for key, each in tokens.items() if not (each.spent_by or each.is_suspended))
+            try:
+                await asyncio.to_thread(self._progress.note_sequence, sequence)
+                if valid != self._noted[1]:
+                    await asyncio.to_thread(self._progress.note_tokens, valid)
+                self._noted = sequence, valid
+            except OSError as error:  # the change itself is stored
+                log.warning("cannot note how far the store has got: %s", cause(error))
 
     def _note_cluster(self, update: ovsdb.Update) -> None:
         for row in update.get("Database", {}).values():
@@ -122,7 +177,9 @@ class Store:
         self._changes.announce()
 
     def _update(self, update: ovsdb.Update) -> None:
-        is_first, gone, fresh = not self._rows, [], []
+        is_first, gone, fresh = self._awaits_snapshot, [], []
+        if is_first:
+            self._rows, self._uuids, self._awaits_snapshot = {}, {}, False
         for uuid, row in sorted(update.get("Record", {}).items(), key=lambda item: item[1] is not None):
             if row is None:
                 gone.append(row := self._rows.pop(uuid))
@@ -132,6 +189,7 @@ class Store:
                 self._rows[uuid], self._uuids[row["kind"], row["key"]] = row, uuid
         for row in update.get("Head", {}).values():
             self._sequence = row["sequence"] if row else self._sequence
+        self._acknowledged = max(self._acknowledged, self._sequence)
         # Going on without a record would delete what it stands for from the nodes.
         try:
             self.state = self._read_all() if is_first or self.is_outdated else self._read_changes(gone, fresh)

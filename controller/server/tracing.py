@@ -84,9 +84,8 @@ async def trace(
         pair = sorted([sender.node, receiver.node])
         tunnel = next((each for each in service.status.tunnels if (each.slice, each.nodes) == (name, pair)), None)
         if tunnel is None:
-            return dropped(
-                sender.node, f"there is no tunnel to {receiver.node}: spokes reach only the hub, {entry.hub}"
-            )
+            why = f"spokes reach only the hub, {entry.hub}" if entry.hub else "the slice has no hub"
+            return dropped(sender.node, f"there is no tunnel to {receiver.node}: {why}")
         if receiver.node not in reply.peers or tunnel.state == "down":
             return dropped(
                 sender.node, reply.dropped or f"the tunnel to {receiver.node} is {tunnel.state}: {tunnel.reason}"

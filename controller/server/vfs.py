@@ -113,7 +113,7 @@ def _keep_across_renames(draft: State, edited: list[str], dropped: list[_Use], t
 
 def _could_be_auto(draft: State, port: Port) -> bool:
     node, name = port
-    grants = (tenant.ports.get(node, ()) for tenant in draft.shared.spec.tenants.values())
+    grants = (tenant.spec.ports.get(node, ()) for tenant in draft.tenants.values())
     return bool(VF.fullmatch(name)) or any(name in granted for granted in grants)
 
 
@@ -138,7 +138,7 @@ def _take_free(draft: State, name: str, taken: set[Port], granted_only: bool) ->
     tenant = draft.slices[name].spec.resolved(shared.defaults).tenant
     for key, endpoint in _wanting(draft.slices[name]).items():
         node, member = endpoint.node, draft.members.get(endpoint.node)
-        grants = {holder: each.ports.get(node, []) for holder, each in shared.tenants.items()}
+        grants = {holder: each.spec.ports.get(node, []) for holder, each in draft.tenants.items()}
         own, reserved = grants.get(tenant or "", []), {port for each in grants.values() for port in each}
         # A node that has reported no VFs gets the next name, and the endpoint waits for it.
         vfs = (member and member.facts and member.facts.vfs) or (f"pf0vf{n}" for n in range(MAX_VFS))

@@ -29,7 +29,7 @@ from pqslice.controller.topology.model import Bandwidth, Client, Clients, Defaul
 from pqslice.controller.topology.underlay import Underlay, tenant_mtu
 
 USUAL_MTU = 1500
-LEAST_MTU = 68
+LEAST_UPLINK_MTU = 692  # it leaves the least `mtu` that a slice may have, also over IPv6
 
 
 class _OnChassis(Slice):
@@ -73,13 +73,16 @@ class View:
             self._take_over(earlier)
         else:
             nodes = {name: record.spec.resolved() for name, record in state.nodes.items()}
-            self.topology = Topology.model_construct(name="", nodes=nodes, slices={}, **dict(state.shared.spec))
+            tenants = {name: record.spec for name, record in state.tenants.items()}
+            self.topology = Topology.model_construct(
+                name="", nodes=nodes, tenants=tenants, slices={}, **dict(state.shared.spec)
+            )
             self.underlay = Underlay(self.topology)
             self._place(state.slices)
 
     def has_the_ground_of(self, other: "View") -> bool:
         """Whether the two differ in nothing that all slices rest on."""
-        return (self.state.fabric, self.state.nodes) == (other.state.fabric, other.state.nodes)
+        return all(getattr(self.state, kind) == getattr(other.state, kind) for kind in ("fabric", "nodes", "tenants"))
 
     def _take_over(self, earlier: "View") -> None:
         self.topology = earlier.topology.model_copy(update={"slices": dict(earlier.topology.slices)})
@@ -137,11 +140,20 @@ class View:
         entry = self.topology.slices[name]
         if entry.mtu:
             return entry.mtu
-        narrowest = [gateway.mtu for gateway in (entry.gateways or {}).values()]
-        if fits := self.fit(name):
-            return min([max(LEAST_MTU, fits.mtu), *narrowest])
+        through_gateways = (gateway.mtu for gateway in (entry.gateways or {}).values())
+        return min([self.state.slices[name].mtu or self.mtu_that_fits(name), *through_gateways])
+
+    def mtu_that_fits(self, name: str) -> int:
+        """An uplink that is too narrow for any slice does not count. It is reported."""
+        entry, uplinks = self.topology.slices[name], self.uplink_mtus
+        usable = {node: uplinks[node] for node in entry.members if uplinks.get(node, 0) >= LEAST_UPLINK_MTU}
         version = next((self.topology.nodes[node].address.version for node in entry.members), 4)
-        return min([tenant_mtu(USUAL_MTU, version), *narrowest])
+        limits = [fits.mtu] if (fits := fit(entry, self.topology, self.underlay, usable)) else []
+        if len(entry.members) == 1:  # it has no path yet, but any will begin with one of its node's links
+            limits += [
+                tenant_mtu(link.mtu, version) for link in self.topology.links if entry.members[0] in link.between
+            ]
+        return min(limits, default=tenant_mtu(USUAL_MTU, version))
 
     def capacity(self, node: str) -> int | None:
         """Of the node's links together, if each has one."""
@@ -154,7 +166,7 @@ class View:
         return self._intents[node]
 
     def _compile(self, node: str) -> Intent:
-        head, records = self.state.head, self.state.slices
+        head, records, settings = self.state.head, self.state.slices, self.topology.nodes.get(node)
         parts = self._parts
         names, steers = (
             self.slices_on.get(node, {}),
@@ -165,7 +177,8 @@ class View:
         intent = Intent(
             generation=head.generation,
             revision=head.revision,
-            node=self.topology.nodes.get(node),
+            run=head.run,
+            node=settings.model_copy(update={"chassis": None}) if settings else None,  # that is for the server alone
             ports=self.topology.ports,
             servers=head.servers,
             roots=head.rotation.roots if head.rotation else [],

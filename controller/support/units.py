@@ -20,6 +20,7 @@ NAMES: dict[Role, tuple[str, ...]] = {
 
 _CONFINED = """UMask=0077
 LimitCORE=0
+LimitNOFILE=65536
 MemorySwapMax=0
 NoNewPrivileges=yes
 ProtectSystem=strict

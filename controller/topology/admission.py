@@ -14,18 +14,21 @@ from pqslice.controller.topology.units import format_rate
 class Fit:
     mtu: int
     bottleneck: str
+    node: str | None = None  # whose uplink that is
 
 
 def fit(entry: Slice, topology: Topology, underlay: Underlay, uplink_mtus: Mapping[str, int]) -> Fit | None:
     """The largest tenant MTU that the slice's links and uplinks carry, if anything is known about them."""
     members = entry.members
-    limits = [(uplink_mtus[node], f"the uplink of {node}") for node in members if node in uplink_mtus]
+    limits = [(uplink_mtus[node], f"the uplink of {node}", node) for node in members if node in uplink_mtus]
     if link := underlay.narrowest(entry):
-        limits.append((link.mtu, f"the link between {' and '.join(link.between)}"))
+        limits.append((link.mtu, f"the link between {' and '.join(link.between)}", ""))
     if not limits:
         return None
-    mtu, where = min(limits)
-    return Fit(tenant_mtu(mtu, topology.nodes[members[0]].address.version), f"{where} has an MTU of {mtu}")
+    mtu, where, node = min(limits)
+    return Fit(
+        tenant_mtu(mtu, topology.nodes[members[0]].address.version), f"{where} has an MTU of {mtu}", node or None
+    )
 
 
 def booking(entry: Slice, underlay: Underlay) -> Counter[Hop]:

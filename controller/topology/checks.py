@@ -24,9 +24,24 @@ Path = tuple[str | int, ...]
 OUR_PORTS = re.compile(r"lo|pqs-.*|ovs-system|ovs-netdev")
 
 
+class KnownNames(set[str]):
+    """Looking through a thousand names for a similar one is slow, so only the first few mistakes get that."""
+
+    MAX_SUGGESTIONS = 5
+
+    def __init__(self, names: Iterable[str]) -> None:
+        super().__init__(names)
+        self._suggestions: dict[str, str] = {}
+
+    def suggestion(self, mistake: str) -> str:
+        if mistake not in self._suggestions and len(self._suggestions) < self.MAX_SUGGESTIONS:
+            self._suggestions[mistake] = suggestion(mistake, self)
+        return self._suggestions.get(mistake, "")
+
+
 def check(topology: Topology, unreadable: Iterable[str] = (), claims: Claims | None = None) -> Iterator[Problem]:
     """`topology` is resolved. `unreadable` names nodes that were declared but have errors of their own."""
-    known = {*topology.nodes, *unreadable}
+    known = KnownNames([*topology.nodes, *unreadable])
     yield from over_limits(len(topology.nodes), len(topology.slices))
     yield from _nodes(topology)
     yield from _links(topology, known)
@@ -44,7 +59,7 @@ def check(topology: Topology, unreadable: Iterable[str] = (), claims: Claims | N
     yield from check_slices(topology, known, claims or Claims())
 
 
-def check_slices(topology: Topology, known: set[str], claims: Claims) -> Iterator[Problem]:
+def check_slices(topology: Topology, known: KnownNames, claims: Claims) -> Iterator[Problem]:
     """Against the `claims` of the fabric's other slices, to which theirs are added."""
     for name, entry in topology.slices.items():
         yield from _slice(("slices", name), entry, topology, known)
@@ -57,17 +72,20 @@ def over_limits(nodes: int, slices: int) -> Iterator[Problem]:
             yield Problem((key,), f"{count:,} are over the limit of {limit:,}")
 
 
-def _no_such_node(name: str, known: set[str]) -> str:
-    return f"there is no node `{name}`{suggestion(name, known) or '; declare it under `nodes`'}"
+def _no_such_node(name: str, known: KnownNames) -> str:
+    return f"there is no node `{name}`{known.suggestion(name) or '; declare it under `nodes`'}"
 
 
 def _nodes(topology: Topology) -> Iterator[Problem]:
     owners: dict[object, str] = {}
+    chassis_owners: dict[str, str] = {}
     for name, node in topology.nodes.items():
         for key, address in [("address", node.address), ("control_address", node.control_address)]:
             if (owner := owners.setdefault(address, name)) != name:
                 yield Clash(("nodes", name, key), f"{address} is also {owner}'s; give each node its own")
                 break
+        if node.chassis and (owner := chassis_owners.setdefault(node.chassis, name)) != name:
+            yield Clash(("nodes", name, "chassis"), f"is also {owner}'s; give each node its own")
         if node.tunnel_pool and node.tunnel_pool.version != node.address.version:
             yield Problem(("nodes", name, "tunnel_pool"), f"must be IPv{node.address.version}, like `address`")
         if node.offload == "packet" and not node.tunnel_pool:
@@ -90,7 +108,7 @@ def _nodes(topology: Topology) -> Iterator[Problem]:
 
 
 def _links(topology: Topology, nodes: set[str]) -> Iterator[Problem]:
-    known = set(nodes)
+    known = KnownNames(nodes)
     for index, switch in enumerate(topology.switches):
         if switch in known:
             yield Problem(("switches", index), f"`{switch}` already names a node or switch; rename one")
@@ -99,7 +117,7 @@ def _links(topology: Topology, nodes: set[str]) -> Iterator[Problem]:
     for index, link in enumerate(topology.links):
         path, ends = ("links", index, "between"), frozenset(link.between)
         for end in sorted(ends - known):
-            yield Problem(path, f"there is no node or switch `{end}`{suggestion(end, known) or '; declare it'}")
+            yield Problem(path, f"there is no node or switch `{end}`{known.suggestion(end) or '; declare it'}")
         if len(ends) == 1:
             yield Problem(path, "a link needs two different ends")
         elif ends in seen:
@@ -117,14 +135,14 @@ def _settings(path: Path, settings: Defaults, topology: Topology) -> Iterator[Pr
         yield Problem((*path, "bandwidth", "guaranteed"), "is more than `max`; lower it, or raise `max`")
 
 
-def _slice(path: Path, entry: Slice, topology: Topology, known: set[str]) -> Iterator[Problem]:
+def _slice(path: Path, entry: Slice, topology: Topology, known: KnownNames) -> Iterator[Problem]:
     if (entry.security, entry.bandwidth) != (topology.defaults.security, topology.defaults.bandwidth):
         yield from _settings(path, entry, topology)
     if entry.ovn and not topology.ovn:
         yield Problem((*path, "ovn"), "needs `ovn` at the top of the topology, with the addresses of OVN's databases")
-    if entry.ovn and entry.connectivity == "hub":
+    if entry.ovn and entry.connectivity != "mesh":
         yield Problem((*path, "connectivity"), "a logical switch is a mesh; remove this, or use OVN's ACLs")
-    elif entry.connectivity == "mesh" and entry.hub:
+    elif entry.connectivity != "hub" and entry.hub:
         yield Problem((*path, "hub"), "needs `connectivity: hub`")
     elif entry.connectivity == "hub" and not entry.hub:
         yield Problem((*path, "hub"), "`connectivity: hub` needs `hub: NODE`")
@@ -141,7 +159,7 @@ def _slice(path: Path, entry: Slice, topology: Topology, known: set[str]) -> Ite
     yield from gateway_checks.check(path, entry, topology)
 
 
-def _attachments(path: Path, entry: Slice, topology: Topology, known: set[str]) -> Iterator[Problem]:
+def _attachments(path: Path, entry: Slice, topology: Topology, known: KnownNames) -> Iterator[Problem]:
     """Endpoints, gateways and clients share the slice's names and addresses."""
     owners: dict[object, str] = {}
 

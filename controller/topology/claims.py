@@ -88,8 +88,8 @@ def _ports(entry: Slice) -> Iterator[tuple[tuple[str, ...], Port, int | None]]:
 
 def _tunnels_by_node(entry: Slice) -> dict[str, int]:
     members = entry.members
-    is_hub = entry.connectivity == "hub"
-    counts = {each: 1 if is_hub and each != entry.hub else len(members) - 1 for each in members if len(members) > 1}
+    of_a_spoke = {"mesh": len(members) - 1, "hub": 1, "none": 0}[entry.connectivity]
+    counts = {each: len(members) - 1 if each == entry.hub else of_a_spoke for each in members if len(members) > 1}
     if entry.clients:
         counts[entry.clients.gateway] = counts.get(entry.clients.gateway, 0) + len(entry.clients.members)
     return counts

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from pqslice.common.errors import BadInput, Problem, printable
+from pqslice.common.errors import MOST_PROBLEMS, BadInput, Problem, printable
 
 LARGEST = 16 << 20
 DEEPEST = 32
@@ -65,19 +65,24 @@ class Document:
         return line
 
 
-def parse(raw: bytes, source: str = "") -> Document:
+def parse(raw: bytes, source: str = "", largest: int = LARGEST) -> Document:
+    """`largest` is in bytes, with aliases expanded."""
     try:
-        return _parse(raw)
+        return _parse(raw, largest)
     except BadInput as error:
         raise BadInput(error.problems, source) from None
 
 
-def _parse(raw: bytes) -> Document:
-    if len(raw) > LARGEST:
-        _refuse(f"larger than the limit of {LARGEST >> 20} MiB; split it")
+def size_in_words(size: int) -> str:
+    return f"{size >> 10:,} KiB" if size % (1 << 20) else f"{size >> 20} MiB"
+
+
+def _parse(raw: bytes, largest: int) -> Document:
+    if len(raw) > largest:
+        _refuse(f"larger than the limit of {size_in_words(largest)}; split it")
     text = _as_yaml(_decode(raw))
     try:
-        return _Builder(yaml.parse(text, Loader=yaml.CBaseLoader)).document()
+        return _Builder(yaml.parse(text, Loader=yaml.CBaseLoader), largest).document()
     except yaml.YAMLError as error:
         complaint = _syntax_problem(error, text)
     # libyaml knows YAML 1.1, which lacks some of 1.2's forms, such as `[::1]` and `{pool: fd00::}`.
@@ -86,7 +91,7 @@ def _parse(raw: bytes) -> Document:
         from ruamel.yaml.error import YAMLError
 
         try:
-            return _Builder(YAML(typ="base", pure=True).parse(text)).document()
+            return _Builder(YAML(typ="base", pure=True).parse(text), largest).document()
         except YAMLError as error:
             complaint = _syntax_problem(error, text)
         except (ValueError, OverflowError, AssertionError):  # how it meets bad escapes and %YAML versions
@@ -140,8 +145,8 @@ def _refuse(message: str, line: int | None = None) -> NoReturn:
 class _Builder:
     """Builds from either parser's events, whose classes have the same names and fields."""
 
-    def __init__(self, events: Iterator[Any]) -> None:
-        self._events = events
+    def __init__(self, events: Iterator[Any], largest: int) -> None:
+        self._events, self._largest = events, largest
         self._anchors: dict[str, tuple[Any, int, int]] = {}  # value, bytes, values
         self._bytes = self._values = 0
         self._problems: list[Problem] = []
@@ -169,7 +174,7 @@ class _Builder:
         if len(path) > DEEPEST:
             _refuse(f"nested more than {DEEPEST} deep", line)
         if event.tag and event.tag not in _PLAIN_TAGS:
-            self._problems.append(Problem(path, f"the tag {printable(event.tag)} means nothing here; remove it", line))
+            self._note(Problem(path, f"the tag {printable(event.tag)} means nothing here; remove it", line))
         before = self._bytes, self._values
         self._count(len(event.value) + 2 if kind == "Scalar" else 2, 1, line)
         if kind == "MappingStart":
@@ -186,11 +191,15 @@ class _Builder:
             self._anchors[event.anchor] = (value, self._bytes - before[0], self._values - before[1])
         return value
 
+    def _note(self, problem: Problem) -> None:
+        if len(self._problems) <= MOST_PROBLEMS:
+            self._problems.append(problem)
+
     def _count(self, size: int, values: int, line: int) -> None:
         self._bytes, self._values = self._bytes + size, self._values + values
-        if self._bytes > LARGEST or self._values > MOST_VALUES:
+        if self._bytes > self._largest or self._values > MOST_VALUES:
             _refuse(
-                f"over the limit of {LARGEST >> 20} MiB or {MOST_VALUES:,} values, with aliases expanded",
+                f"over the limit of {size_in_words(self._largest)} or {MOST_VALUES:,} values, with aliases expanded",
                 line,
             )
 
@@ -217,7 +226,7 @@ class _Builder:
                 merged += sources
             elif key in mapping:
                 again = f"duplicate key, first on line {mapping.lines[key]}; remove or rename one"
-                self._problems.append(Problem((*path, key), again, line))
+                self._note(Problem((*path, key), again, line))
             else:
                 mapping[key], mapping.lines[key] = value, line
         for source in merged:

@@ -6,10 +6,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from pqslice.controller.topology.gateways import Gateway
+from pqslice.controller.topology.section import ByName, ListOf, leaves
 from pqslice.controller.topology.section import Json as Json
 from pqslice.controller.topology.section import Section as Section
 from pqslice.controller.topology.values import (
     Address,
+    ChassisName,
     Differentiator,
     Duration,
     FileName,
@@ -46,10 +48,12 @@ CNSA2 = {"kem": "ML-KEM-1024", "ecdh": "P-384"}
 Mode = Literal["auto", "dpu", "nic", "host"]
 BackendChoice = Literal["auto", "kernel", "engine"]
 OffloadChoice = Literal["auto", "packet", "crypto", "none", "steer"]
-Connectivity = Literal["mesh", "hub"]
+Connectivity = Literal["mesh", "hub", "none"]
 EndpointType = Literal["netdev", "internal"]
 Profile = Literal["default", "cnsa2"]
 _KYBER = {f"kyber{size}": f"ML-KEM-{size}" for size in (512, 768, 1024)}
+KemChoice = Annotated[Kem, choice(Kem, **_KYBER)]
+EcdhChoice = Annotated[Ecdh, choice(Ecdh, secp384r1="P-384")]
 
 
 class Node(Section):
@@ -61,6 +65,9 @@ class Node(Section):
     backend: Annotated[BackendChoice, choice(BackendChoice)] = "auto"
     offload: Annotated[OffloadChoice, choice(OffloadChoice)] = "auto"
     underlay_filtered: Flag = False
+    chassis: ChassisName | None = Field(
+        None, description="Its name in OVN, where OVN does not show that it is this node"
+    )
 
     def resolved(self) -> Self:
         return self.model_copy(update={"control_address": self.control_address or self.address})
@@ -70,7 +77,7 @@ class Node(Section):
 
 
 class Link(Section):
-    between: Annotated[list[Name], Field(min_length=2, max_length=2)]
+    between: Annotated[ListOf[Name], Field(min_length=2, max_length=2)]
     capacity: Rate | None = None
     mtu: Annotated[int, number(576, 65535)] = 1500
 
@@ -82,8 +89,32 @@ class Ports(Section):
     clients: PortNumber = 7475
 
 
+class Limits(Section):
+    """The most that a tenant's own token may ask for."""
+
+    slices: Annotated[int, number(0, MOST_SLICES)] = 50
+    endpoints: Annotated[int, number(0, 100_000)] = Field(500, description="In all of its slices, with their clients")
+    guaranteed: Rate | None = Field(None, description="For all of its slices. Default: a quarter of each link")
+    max: Rate | None = Field(None, description="For each of its slices. Default: that of `defaults`")
+    dscp: Annotated[int, number(0, 63)] | None = Field(None, description="Default: that of `defaults`")
+    writes_per_minute: Annotated[int, number(1, 100_000)] = 300
+    rekeys_per_minute: Annotated[int, number(1, 100_000)] = 10
+
+
+class Minimum(Section):
+    """The least that a tenant's own token may ask for."""
+
+    kem: KemChoice | None = Field(None, description="Default: that of `defaults` if it has one, else ML-KEM-768")
+    ecdh: EcdhChoice | None = Field(None, description="Default: that of `defaults`")
+    rekey: Duration = 60
+    rekey_bytes: Size = 100 * 10**9
+    psk_file: FileName | None = Field(None, description="Each slice that its token makes gets this one")
+
+
 class Tenant(Section):
-    ports: dict[Name, list[PortName]] = Field(default={}, description="By node, the ports that it may use")
+    ports: ByName[ListOf[PortName]] = Field(default={}, description="By node, the ports that it may use")
+    limits: Limits = Field(default_factory=Limits)
+    minimum: Minimum = Field(default_factory=Minimum)
 
 
 class Snssai(Section):
@@ -97,8 +128,8 @@ class Bandwidth(Section):
 
 
 class Security(Section):
-    kem: Annotated[Kem, choice(Kem, **_KYBER)] = "ML-KEM-1024"
-    ecdh: Annotated[Ecdh, choice(Ecdh, secp384r1="P-384")] = "X25519"
+    kem: KemChoice = "ML-KEM-1024"
+    ecdh: EcdhChoice = "X25519"
     rekey: Duration = 3600
     rekey_bytes: Size = 64 * 10**12
     expire: Duration = 86400
@@ -136,7 +167,7 @@ class Clients(Section):
     public_address: Host | None = Field(None, description="Where roaming clients call. Default: the gateway's")
     pool: Pool | None = Field(None, description="Addresses in the slice, for clients without an `ip`")
     subnet: Network | None = Field(None, description="Default: that of the endpoint whose subnet holds the address")
-    members: dict[Name, Client] = {}
+    members: ByName[Client] = {}
 
 
 class Defaults(Section):
@@ -150,6 +181,14 @@ class Defaults(Section):
     mtu: Annotated[int, number(576, 65000)] | None = None
     security: Security = Field(default_factory=Security)
 
+    def stated(self) -> Json:
+        """The settings that it says itself, by paths like `security.kem`. A slice inherits the others."""
+        return dict(leaves(self.model_dump(mode="json", exclude_unset=True, include=set(Defaults.model_fields))))
+
+    def settings(self) -> Json:
+        """Likewise, every setting that has a value."""
+        return dict(leaves(self.model_dump(mode="json", include=set(Defaults.model_fields))))
+
 
 class SliceOvn(Section):
     switch: SwitchName
@@ -157,9 +196,9 @@ class SliceOvn(Section):
 
 class Slice(Defaults):
     ovn: SliceOvn | None = None
-    endpoints: dict[Name, Endpoint]
+    endpoints: ByName[Endpoint]
     clients: Clients | None = None
-    gateways: dict[Name, Gateway] | None = None
+    gateways: ByName[Gateway] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -172,7 +211,7 @@ class Slice(Defaults):
         for key in {"bandwidth", "security"} & defaults.model_fields_set & self.model_fields_set:
             own = getattr(self, key)
             silent[key] = getattr(defaults, key).model_copy(update={k: getattr(own, k) for k in own.model_fields_set})
-        if silent.get("connectivity", self.connectivity) == "mesh":
+        if silent.get("connectivity", self.connectivity) != "hub":
             silent.pop("hub", None)
         return self.model_copy(update=silent) if silent else self
 
@@ -199,7 +238,7 @@ class Slice(Defaults):
 
     def peers(self, node: str, members: list[str]) -> list[str]:
         """The nodes that `node` has a tunnel to."""
-        if self.connectivity == "hub" and node != self.hub:
+        if self.connectivity != "mesh" and node != self.hub:
             return [self.hub] if self.hub in members else []
         return [member for member in members if member != node]
 
@@ -229,9 +268,8 @@ class Fabric(Section):
     identities: Identities = Field(default_factory=Identities)
     defaults: Defaults = Field(default_factory=Defaults)
     ports: Ports = Field(default_factory=Ports)
-    tenants: dict[Name, Tenant] = {}
-    switches: list[Name] = []
-    links: list[Link] = []
+    switches: ListOf[Name] = []
+    links: ListOf[Link] = []
     ovn: Ovn | None = None
 
     @model_validator(mode="after")
@@ -246,8 +284,9 @@ class Fabric(Section):
 class Topology(Fabric):
     version: Annotated[int, number(1, 1)] = 1
     name: Name
-    nodes: dict[Name, Node] = {}
-    slices: dict[Name, Slice] = {}
+    nodes: ByName[Node] = {}
+    tenants: ByName[Tenant] = {}
+    slices: ByName[Slice] = {}
 
     def resolved(self) -> Self:
         nodes = {name: node.resolved() for name, node in self.nodes.items()}

@@ -1,30 +1,19 @@
 """From a user's bytes to a model, or to every problem in them, each with its line."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from pathlib import Path as File
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import ValidationError
 
-from pqslice.common.errors import BadInput, Clash, Conflict, Problem, cause
-from pqslice.controller.topology import document, internal_subnets
+from pqslice.common.errors import MOST_PROBLEMS, BadInput, Clash, Conflict, Problem, cause
+from pqslice.controller.topology import document, internal_subnets, mistakes
 from pqslice.controller.topology.admission import admit
 from pqslice.controller.topology.checks import check, over_limits
 from pqslice.controller.topology.document import Document, Path
 from pqslice.controller.topology.model import Section, Topology
-from pqslice.controller.topology.values import suggestion
-
-MOST_PROBLEMS = 200
-_SHAPES = {
-    "dict_type": "expected a mapping of names to entries",
-    "model_type": "expected a mapping of keys to values",
-    "list_type": "expected a list",
-    "too_short": "expected two names",
-    "too_long": "expected two names",
-    "missing": "is required; add it",
-}
 
 Model = TypeVar("Model", bound=Section)
 
@@ -63,7 +52,7 @@ def read_section(model: type[Model], data: Any, parsed: Document | None = None) 
 
 
 def refusal(problems: Iterable[Problem], parsed: Document | None = None, source: str = "") -> BadInput:
-    found = list(problems)
+    found = _first_of(problems)
     if parsed:
         found = [dataclasses.replace(problem, line=problem.line or parsed.line(problem.path)) for problem in found]
         found.sort(key=lambda problem: problem.line or 0)
@@ -75,12 +64,14 @@ def refusal(problems: Iterable[Problem], parsed: Document | None = None, source:
 
 def _check_all(topology: Topology) -> list[Problem]:
     resolved = topology.resolved()
-    problems = [*check(resolved), *internal_subnets.check(resolved)]
-    if any(problem.path[0] != "slices" or len(problem.path) < 3 for problem in problems):
+    problems = _first_of(itertools.chain(check(resolved), internal_subnets.check(resolved)))
+    if len(problems) > MOST_PROBLEMS or any(
+        problem.path[0] != "slices" or len(problem.path) < 3 for problem in problems
+    ):
         return problems
     unsound = {problem.path[1] for problem in problems}
     sound = {name: entry for name, entry in resolved.slices.items() if name not in unsound}
-    return problems + list(admit(resolved.model_copy(update={"slices": sound})))
+    return problems + _first_of(admit(resolved.model_copy(update={"slices": sound})))
 
 
 def _check_the_rest(root: Any, problems: list[Problem]) -> list[Problem]:
@@ -103,7 +94,7 @@ def _check_the_rest(root: Any, problems: list[Problem]) -> list[Problem]:
         return any(gone[: len(scope)] == scope for gone in removed)
 
     unreadable = [str(path[1]) for path in removed if path[0] == "nodes" and len(path) == 2]
-    return [found for found in check(topology.resolved(), unreadable) if not follows_from_removal(found.path)]
+    return _first_of(found for found in check(topology.resolved(), unreadable) if not follows_from_removal(found.path))
 
 
 def _present_part(data: Any, path: Path) -> Path:
@@ -130,25 +121,9 @@ def _validate(model: type[Model], data: Any) -> tuple[Model | None, list[Problem
     try:
         return model.model_validate(data), []
     except ValidationError as error:
-        details = error.errors(include_url=False, include_input=False)[: MOST_PROBLEMS + 1]
-        return None, [_explain(model, detail) for detail in details]
+        return None, _first_of(mistakes.in_section(model, data, error))
 
 
-def _explain(model: type[BaseModel], detail: ErrorDetails) -> Problem:
-    path = detail["loc"][:-1] if detail["loc"][-1:] == ("[key]",) and detail["type"] == "value_error" else detail["loc"]
-    if detail["type"] != "extra_forbidden":
-        return Problem(path, _SHAPES.get(detail["type"]) or detail["msg"].removeprefix("Value error, "))
-    section, key = _section_at(model, path[:-1]), str(path[-1])
-    known = section.model_fields
-    return Problem(path, f"unknown key{suggestion(key, known) or '; the keys here are ' + ', '.join(known)}")
-
-
-def _section_at(model: type[BaseModel], path: Path) -> type[BaseModel]:
-    steps = iter(path)
-    for step in steps:
-        kind = model.model_fields[str(step)].annotation
-        kind = get_args(kind)[0] if type(None) in get_args(kind) else kind
-        if getattr(kind, "__origin__", None) in (dict, list):
-            next(steps)
-        model = next(each for each in (kind, *get_args(kind)) if isinstance(each, type) and issubclass(each, Section))
-    return model
+def _first_of(problems: Iterable[Problem]) -> list[Problem]:
+    """One more than is shown, so that the refusal can say that there are more."""
+    return list(itertools.islice(problems, MOST_PROBLEMS + 1))

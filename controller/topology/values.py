@@ -229,6 +229,7 @@ Remotes = Annotated[
     tuple[str, ...], _custom(_remotes, ",".join, _ONE_OR_A_LIST | {"examples": ["tcp:192.0.2.10:6641"]})
 ]
 FilePath = Annotated[str, matching(r"/[^\x00-\x1f]{1,1000}", "an absolute path")]
+ChassisName = Annotated[str, matching(r"[^\x00-\x1f]{1,255}", "the name of an OVN chassis")]
 SwitchName = Annotated[str, matching(r"[^\x00-\x1f]{1,255}", "a logical switch's name or UUID")]
 Name = Annotated[str, matching(NAME, "a name: up to 63 letters, digits, `_`, `.` and `-`, led by a letter or digit")]
 PortName = Annotated[str, matching(PORT, "an interface name: up to 15 letters, digits, `_`, `.` and `-`")]

@@ -34,7 +34,8 @@ NORTHBOUND = {
     "HA_Chassis": ["chassis_name"],
 }
 SOUTHBOUND = {
-    "Chassis": ["name"],
+    "Chassis": ["name", "hostname"],
+    "Encap": ["chassis_name", "ip"],
     "FDB": ["dp_key", "mac"],
     "Datapath_Binding": ["tunnel_key", "external_ids"],
     "Port_Binding": [
@@ -132,6 +133,10 @@ class Network:
         )
         by_uuid = {uuid: _datapath(row) for uuid, row in south["Datapath_Binding"].items()}
         chassis = {uuid: row["name"] for uuid, row in south["Chassis"].items()}
+        self.hostnames: dict[str, str] = {row["name"]: row["hostname"] for row in south["Chassis"].values()}
+        self.encap_addresses: dict[str, set[str]] = {}  # by chassis
+        for row in south["Encap"].values():
+            self.encap_addresses.setdefault(row["chassis_name"], set()).add(row["ip"])
         self._ports: dict[str, tuple[Datapath, Port]] = {}  # by name
         for row in south["Port_Binding"].values():
             for datapath in filter(None, map(by_uuid.get, as_list(row["datapath"]))):

@@ -76,7 +76,7 @@ def measure(visitor):
 
     page.add_init_script(_STOPWATCH)
     feed_throughput(visitor)
-    page.goto(f"/#token={visitor.token}")
+    page.goto("/" + visitor.fragment())
     times["Open the overview, with the map"] = page.evaluate("loaded")
     timed("Light up a slice", lambda: visitor.field("Light up a slice").fill("slice-777"), ".switch.lit")
     page.keyboard.press("Tab")

@@ -274,8 +274,20 @@ def test_each_role_gets_what_it_may_use(visitor, fabric):
     visitor.field("Port", end).press("ArrowDown")
     expect(page.get_by_role("option")).to_have_text(["auto", "pf0vf7"])
 
-    page.goto(f"/#token={token_for(fabric, 'metrics')}")
+    page.goto("/" + visitor.fragment(token_for(fabric, "metrics")))
     expect(page.get_by_text("This token may only read metrics")).to_be_visible()
+
+
+def test_a_link_logs_in_once_and_leaves_nothing_usable_in_the_history(visitor, fabric):
+    link, page = fabric.cli("dashboard").stdout.strip(), visitor.page
+    page.goto(link)
+    expect(visitor.title).to_be_visible()
+    expect(visitor.button("Log out")).to_be_visible()
+    assert visitor.token not in link and fabric.client(link.partition("=")[2]).get("/status").status_code == 401
+    visitor.button("Log out").click()
+    visitor.expects_failed_requests("401")
+    page.goto(link)
+    expect(visitor.field("API token")).to_have_accessible_description(re.compile("link has been used"))
 
 
 def test_the_keyboard_is_enough(visitor):

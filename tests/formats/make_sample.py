@@ -14,6 +14,9 @@ from support.fabric import Fabric, pair, two_nodes
 from pqslice.lab.ovn import REMOTES
 
 _GATEWAY = {"node": "a", "method": "ppk", "psk_file": "full.psk", "mtu": 1400}
+LIMITS = {"slices": 5, "endpoints": 50, "guaranteed": "5G", "max": "4G", "dscp": 10}
+LIMITS |= {"writes_per_minute": 60, "rekeys_per_minute": 2}
+MINIMUM = {"kem": "ML-KEM-768", "ecdh": "P-384", "rekey": "5m", "rekey_bytes": "1TB", "psk_file": "acme.psk"}
 EVERY_KEY = {
     "tenant": "acme",
     "description": "Every key, so that each must go on opening",
@@ -61,19 +64,21 @@ def main(sample):
     fabric_keys = {
         "defaults": {"security": {"expire": "12h"}},
         "ports": {"channel": 7500},
-        "tenants": {"acme": {"ports": {"a": ["pf0vf9"]}}},
+        "tenants": {"acme": {"ports": {"a": ["pf0vf9"]}, "limits": LIMITS, "minimum": MINIMUM}},
         "identities": {"signatures": ["ML-DSA-87", "ML-DSA-65"], "additional": ["Falcon-512", "none"]},
         "switches": ["tor"],
         "links": [{"between": [node, "tor"], "capacity": "10G", "mtu": 9000} for node in ("a", "b", "host")],
     }
     topology = two_nodes({"red": pair(0), "full": EVERY_KEY, "gone": pair(3)}, **fabric_keys)
-    topology["nodes"]["host"] = {"address": "198.51.100.1", "uplink": "p0", "offload": "steer"}
+    topology["nodes"]["host"] = {"address": "198.51.100.1", "uplink": "p0", "offload": "steer", "chassis": "host-1"}
     topology["slices"]["switched"], topology["ovn"] = {"ovn": {"switch": "blue"}}, REMOTES
     with Fabric.up(topology | {"slices": {"switched": topology["slices"]["switched"]}}) as fabric:
         fabric.write("PUT", "/topology", topology, wait=0)
         eventually(lambda: fabric.lab.follow()["slices"][0]["clients"]["laptop"]["state"] == "up", fabric.logs)
         fabric.api.post("/slices/full/clients/invited/token").raise_for_status()
-        fabric.api.post("/tokens", json={"name": "acme-ci", "role": "tenant", "tenant": "acme"}).raise_for_status()
+        token = fabric.api.post("/tokens", json={"name": "acme-ci", "role": "tenant", "tenant": "acme"}).json()["token"]
+        fabric.client(token).put("/slices/own", json={"endpoints": {}, "dscp": 8}).raise_for_status()
+        fabric.client(token).post("/login-codes").raise_for_status()
         fabric.write("DELETE", "/slices/gone")
         fabric.until(lambda now: all(node["applied_revision"] == now["revision"] for node in now["nodes"]))
         fabric.cli("backup", sample / "backup.json")

@@ -18,10 +18,11 @@ from pqslice.common.tasks import Changes, first_to_end, keep_trying
 from pqslice.controller import protocol
 from pqslice.controller.node import disk, wanted
 from pqslice.controller.protocol import Intent
-from pqslice.controller.server import cluster, edits, seats, store
+from pqslice.controller.server import cluster, edits, ovn_chassis, seats, store
 from pqslice.controller.server import state as records
 from pqslice.controller.server.backups import Backup
 from pqslice.controller.server.deployment import Deployment
+from pqslice.controller.server.store_file import Progress
 from pqslice.controller.server.view import View
 from pqslice.pqc import certificates, messages
 
@@ -66,6 +67,19 @@ def test_a_slice_of_format_1_keeps_the_switch_that_it_had_found():
     store["ovn"] = {"": {"fence": {"datapaths": [3], "sources": ["10.0.0.1"], "overlapping": [4]}}}
     state = records.from_documents(store)
     assert (state.switches[red["id"]].found_as, state.overlay.fence.datapaths) == ("called", [3])
+
+
+def test_format_1_keeps_its_tenants_its_chassis_and_who_wrote_each_slice():
+    store = read(SAMPLES[0] / "backup.json")["store"]
+    for name, chassis in [("a", "only-mine"), ("b", "disputed"), ("host", "disputed")]:
+        store["members"][name]["facts"]["chassis"] = chassis
+    entry = next(iter(store["audit"].values()))
+    store["audit"]["9"] = entry | {"tenant": "acme", "changes": ["create slice red"]}
+    state = records.from_documents(store)
+    assert (state.tenant("acme").ports, state.tenants["acme"].managed_by) == ({"a": ["pf0vf9"]}, "file:test")
+    assert ovn_chassis.nodes_by_chassis(state) == {"only-mine": "a"}
+    assert not state.slices["red"].operators_part.endpoints
+    assert state.slices["full"].operators_part.settings["bandwidth.max"] == "2G"
 
 
 @each_sample
@@ -125,7 +139,7 @@ def test_a_full_disk_is_a_clear_error_and_does_no_damage(server):
 
 def with_store(database, job):
     async def run():
-        mirror, socket = store.Store(changes := Changes()), database.with_suffix(".sock")
+        mirror, socket = store.Store(changes := Changes(), Progress(database.parent)), database.with_suffix(".sock")
 
         async def when_ready():
             assert await changes.until(lambda: mirror.ready, 30)

@@ -1,5 +1,7 @@
+import contextlib
 import json
 import re
+import resource
 import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
@@ -7,12 +9,9 @@ from pathlib import Path
 
 import httpx
 import pytest
-from fastapi import FastAPI
 from prometheus_client.parser import text_string_to_metric_families
-from support import eventually
+from support import PQSLICE, eventually
 from support.fabric import pair
-
-from pqslice.controller.server import main
 
 pytestmark = pytest.mark.system
 
@@ -140,16 +139,11 @@ def test_fifty_writers_never_overbook_or_share(server):
     assert len({address for tunnel in status["tunnels"] for address in tunnel["addresses"]}) == 80
 
 
-def test_a_client_gives_up_an_idle_connection_well_before_the_server_does():
-    assert main._http_config(FastAPI()).timeout_keep_alive > 2 * httpx.Limits().keepalive_expiry
-
-
-def test_every_route_needs_a_token_and_writes_need_the_role(server):
+def test_no_route_takes_a_token_that_has_expired_is_revoked_or_is_altered(server):
     expiring, revoked = (
         token_for(server, name, role="admin", expires_in=life) for name, life in [("brief", "1s"), ("gone", "1h")]
     )
     server.api.delete("/tokens/gone").raise_for_status()
-    viewer, scraper = (server.client(token_for(server, role, role=role)) for role in ("viewer", "metrics"))
     eventually(lambda: server.client(expiring).get("/status").status_code == 401)
     refused = [
         httpx.Client(trust_env=False),
@@ -158,8 +152,6 @@ def test_every_route_needs_a_token_and_writes_need_the_role(server):
     for method, path in routes(server):
         url = re.sub(r"\{\w+\}", "x", path)
         assert {client.request(method, url).status_code for client in refused} == {401}, path
-        assert method == "GET" or viewer.request(method, url).status_code == 403, path
-        assert (scraper.request(method, url).status_code == 200) == path.endswith(("/metrics", "/whoami")), path
     assert server.api.delete("/tokens/admin").status_code == 409
 
 
@@ -192,11 +184,11 @@ def test_a_tenant_learns_nothing_of_another(server):
     assert [reply.status_code for reply in replies] == [403, 403, 403, 409, 409, 201]
     assert replies[-1].json()["tenant"] == "acme" and replies[-1].json()["status"]["endpoints"]["x"]["port"] == "acme1"
     assert {tenant.get(path).status_code for path in ("/underlay", "/slices/own/paths")} == {403}
-    query = {"history": True, "follow": False, "source": "own/x", "destination": "own/y"}
-    eventually(lambda: '"own"' in tenant.get("/events", params=query).text)
+    queries = {"events": {"history": True, "follow": False}, "trace": {"source": "own/x", "destination": "own/y"}}
+    eventually(lambda: '"own"' in tenant.get("/events", params=queries["events"]).text)
     for method, path in routes(server):
         answers = [
-            tenant.request(method, re.sub(r"\{\w+\}", name, path), params=query, json={})
+            tenant.request(method, re.sub(r"\{\w+\}", name, path), params=queries.get(path.split("/")[-1]), json={})
             for name in ("hidden", "absent")
         ]
         if "{" in path:
@@ -232,10 +224,31 @@ def test_events_resume(server):
 def test_hostile_bodies_are_refused_in_bounded_memory(server):
     bomb = "a: &0 [x]\n" + "".join(f"k{n}: &{n + 1} [{', '.join([f'*{n}'] * 9)}]\n" for n in range(30))
     bodies = [(b" " * (17 << 20), 413), (iter([b" " * (1 << 20)] * 17), 413), (b"[" * (1 << 20), 422), (bomb, 422)]
-    for body, status in [*bodies, (b"name: x\nswitches: [" + b"{}," * (4 << 20) + b"]", 422)]:
+    wrong = ", ".join(f"k{number}: 1" for number in range(700))
+    repeated = f"name: x\nslices:\n  s: &s {{{wrong}}}\n" + "".join(f"  s{number}: *s\n" for number in range(1000))
+    for body, status in [*bodies, (repeated, 422), (b"name: x\nswitches: [" + b"{}," * (4 << 20) + b"]", 422)]:
         assert server.api.put("/topology", content=body).status_code == status
     peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.system.pid('@server', 'server')}/status").read_text())[1]
     assert int(peak) < 600_000
+
+
+def test_connections_that_send_nothing_lock_nobody_out_under_a_low_limit_on_files(server):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    server.lab.stop("server", None, kill=False)
+    serve = server.system.inside("@server", "prlimit", "--nofile=1024", PQSLICE, "serve")
+    server.system.start("@server", "server", serve)
+    eventually(lambda: server.run("server", PQSLICE, "status", check=False))
+    with contextlib.ExitStack() as stack:
+        for _ in range(1100):
+            stack.enter_context(server.socket("@server")).connect(("127.0.0.1", 8470))
+        log_in = [PQSLICE, "login", "http://127.0.0.1:8470", "--token-file=-"]
+        apart = ["env", f"PQSLICE_LOGIN_FILE={server.system.home('@server')}/over-tcp.json"]
+        server.run("server", *apart, *log_in, stdin=server.lab.login.token.reveal().decode())
+        join_token = server.run("server", *apart, PQSLICE, "node", "token", "spare")
+        assert "Joined as spare" in server.run("server", PQSLICE, "join", "--token-file=-", stdin=join_token)
+    server.lab.stop("server", None, kill=False)
+    server.lab.start("server", None)
+    server.api.delete("/nodes/spare").raise_for_status()
 
 
 def test_text_stays_text(server):

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import time
 
@@ -63,9 +64,16 @@ def test_a_join_token_works_once_expires_and_pins_the_root(server, tmp_path):
     assert server.client(decoded.credential).get("/status").status_code == 401
     time.sleep(max(0, expired_at - time.monotonic()))
     assert "has expired" in join("two", brief, status=1)["error"]
+    early = server.cli("node", "token", "a", "--replace").stdout
+    assert "has joined as a already" in join("two", server.cli("node", "token", "a").stdout, status=1)["error"]
+    assert join("three", server.cli("node", "token", "a", "--replace").stdout)["changed"]
+    assert "has joined as a already" in join("two", early, status=1)["error"]
     other = server.cli("node", "token", "b").stdout
     assert "--replace" in join("one", other, status=2)["error"] and join("one", other, "--replace")["name"] == "b"
-    server.cli("node", "remove", "a")
+    server.api.put("/slices/red", json=pair(0)).raise_for_status()
+    assert "Revoked the key of a" in server.cli("node", "remove", "a").stdout
+    assert "has not joined" in server.cli("node", "show", "a").stdout
+    server.cli("node", "remove", "a", "--force", "--yes")
     assert [node["name"] for node in server.cli("node", "list", "--json").json["items"]] == ["b"]
 
 
@@ -120,6 +128,46 @@ def test_with_tls_the_api_may_listen_anywhere(server, tmp_path):
     assert "CERTIFICATE_VERIFY_FAILED" in pqslice("status", program=program, status=1, NO_PROXY="*", **remote).stderr
     server.system.stop("@server", "second")
     assert "warn" not in server.system.log("@server", "second").read_text().lower()
+
+
+def test_a_lab_beside_a_real_server_is_never_guessed_and_root_gets_back_in(server, tmp_path):
+    places = {"PQSLICE_STATE_DIR": str(tmp_path), "PQSLICE_RUN_DIR": str(tmp_path)}
+    inside = server.system.inside("@server", "env", *(f"{key}={value}" for key, value in places.items()), PQSLICE)
+    pqslice("init", "--advertise", "169.254.128.1:7999", program=inside)
+    server.system.start("@server", "real", [*inside, "serve", "--listen=127.0.0.1:8471"])
+    eventually(lambda: pqslice("status", status=None, **places).returncode == 0)
+    refusal = server.cli("backup", tmp_path / "backup", status=2, **places).stderr
+    assert f"--url {server.lab.login.url} for the lab" in refusal and not (tmp_path / "backup").exists()
+    real = f"--url=unix://{tmp_path}/api.sock"
+    assert server.cli("backup", tmp_path / "backup", real, "--json", **places).json["nodes"] == 0
+    pqslice("token", "revoke", "admin", **places)
+    token = pqslice("token", "create", "again", "--role=admin", **places).stdout
+    assert pqslice("audit", "--json", PQSLICE_TOKEN=token, **places).json["items"][0]["actor"] == "root"
+    over_tcp = [*inside, "login", "http://127.0.0.1:8471", f"--token-file={tmp_path}/root.token"]
+    assert "unknown" in pqslice(program=over_tcp, status=1).stderr
+    server.system.stop("@server", "real")
+
+
+def test_a_tenant_from_its_first_port_to_its_deletion(server):
+    def run(*arguments, **options):
+        return server.cli("tenant", *arguments, **options)
+
+    run("create", "initech", "-p", "a/i0", "-p", "a/i1", "--set", "limits.slices=3", "--set", "limits.guaranteed=1G")
+    token = server.cli("token", "create", "initech-ci", "--tenant", "initech").stdout
+    server.cli("slice", "create", "own", "-e", "x=a/i0", "-e", "y=a/i1", PQSLICE_TOKEN=token)
+    assert re.search(r"initech +2 +1 of 3 +2 of 500 +0 of 1G +api", run("list").stdout)
+    assert "endpoints.x" in run("update", "initech", "--withdraw", "a/i0", "-p", "b/i0").stdout
+    assert run("show", "initech", "--json").json["ports"] == {"a": ["i1"], "b": ["i0"]}
+    assert "1 of 500" in run("show", "initech", PQSLICE_TOKEN=token).stdout
+    assert "did you mean `slices`" in run("update", "initech", "--set", "limits.slice=1", status=2).stderr
+    assert "Its slices stay" in run("delete", "initech").stdout
+    assert "revoked" in server.cli("status", status=1, PQSLICE_TOKEN=token).stderr
+
+
+def test_plan_names_the_slices_that_new_defaults_do_not_reach(server):
+    server.cli("slice", "create", "pinned", "--set", "security.kem=ML-KEM-1024")
+    lowered = json.dumps(server.api.get("/topology").json() | {"defaults": {"security": {"kem": "ML-KEM-768"}}})
+    assert "do not reach pinned, which has its own security.kem" in server.cli("plan", "-", stdin=lowered).stdout
 
 
 def test_a_used_vf_is_listed_and_given_to_another_tenant_once_released(server):

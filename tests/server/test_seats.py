@@ -5,7 +5,7 @@ import pytest
 from pqslice.common.errors import BadInput, Conflict, Forbidden
 from pqslice.common.secret import Secret
 from pqslice.controller.protocol import Facts, client_id
-from pqslice.controller.server import allocation, backups, edits, grants, seats
+from pqslice.controller.server import allocation, backups, edits, grants, seats, withdrawals
 from pqslice.controller.server.state import ONLY, Member, Meta, State
 from pqslice.controller.server.view import View
 from pqslice.controller.topology.model import Slice, Topology
@@ -94,7 +94,7 @@ def test_a_token_enrols_one_key_under_one_name_at_one_gateway():
         lambda fabric: (fabric.apply(), fabric.apply(red=red(members={"laptop": {}}))),
         lambda fabric: fabric.apply(red=red(gateway="b", members={"laptop": {}})),
         lambda fabric: fabric.change(lambda draft: draft.members.update(a=draft.members["b"])),
-        lambda fabric: fabric.change(edits.remove_node, "a", True),
+        lambda fabric: fabric.change(withdrawals.remove_node, "a", True),
     ],
     ids=["revoked", "undeclared", "slice-made-anew", "another-gateway", "gateway-enrolled-anew", "gateway-removed"],
 )
@@ -129,12 +129,12 @@ def test_a_guests_port_and_address_are_its_own_until_it_goes():
             fabric.change(edits.put_slice, "blue", Slice(**red(members={"vm": GUEST | differs})), "api", False)
     fabric.apply()
     fabric.apply(blue=red(members={"vm": GUEST}))
-    fabric.change(edits.remove_node, "host", True)
+    fabric.change(withdrawals.remove_node, "host", True)
     assert not fabric.view.state.slices["blue"].seats
 
 
 def test_a_tenant_cannot_open_its_slice_to_the_outside():
     state = Fabric().view.state
-    assert grants.confine(state, "red", Slice(**red(), dscp=8), "acme").dscp == 8
+    assert grants.confine(state, "red", Slice(**red(), description="new"), "acme").description == "new"
     with pytest.raises(Forbidden, match="only an operator"):
         grants.confine(state, "red", Slice(**red(gateway="b")), "acme")

@@ -4,6 +4,7 @@ import contextlib
 import re
 import shutil
 
+import httpx
 from playwright.sync_api import expect, sync_playwright
 
 from support import PATIENCE, ROOT
@@ -49,8 +50,13 @@ class Visitor:
         """Chromium itself logs each request that fails, even one that the test makes fail."""
         self._excused.append(f"^Failed to load resource: .*({pattern})")
 
+    def fragment(self, token=None):
+        """Of a link that logs in, as `pqslice dashboard` makes it."""
+        headers = {"Authorization": f"Bearer {token or self.token}"}
+        return "#code=" + httpx.post(f"{self.url}/api/v1/login-codes", headers=headers, trust_env=False).json()["code"]
+
     def open(self, path="/", token=None):
-        self.page.goto(f"{path}#token={token or self.token}")
+        self.page.goto(path + self.fragment(token))
         expect(self.title).to_be_visible()
         return self.page
 

@@ -149,7 +149,7 @@ class Chaos:
 
     @fault("controller", "server", "firewall")
     def join_anew(self, node):
-        token = self.fabric.api.post(f"/nodes/{node}/token").json()["token"]
+        token = self.fabric.api.post(f"/nodes/{node}/token?replace=true").json()["token"]
         self.fabric.run(node, PQSLICE, "join", "--replace", "--token-file", "-", stdin=token)
         yield
         self.fabric.lab.stop(node, "controller", kill=False)

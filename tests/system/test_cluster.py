@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import ssl
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-from support import PATIENCE, PQSLICE, eventually, holdings
+from support import PATIENCE, PQSLICE, eventually, pqslice
 from support.fabric import Fabric, pair, two_nodes
 from support.traffic import Stream
 
@@ -175,36 +176,90 @@ def test_a_server_can_be_removed(cluster):
     assert len(json.loads((cluster.system.home("a") / "state/node/intent.json").read_text())["servers"]) == 2
 
 
-def test_nodes_follow_a_new_server_that_was_made_from_an_old_backup(cluster, tmp_path):
+def as_root(cluster, *arguments, **options):
     home = cluster.system.home("@server")
+    return pqslice(*arguments, PQSLICE_STATE_DIR=home / "state", PQSLICE_RUN_DIR=home, **options)
+
+
+def saved_intents(cluster):
+    return [(cluster.system.home(node) / "state/node/intent.json").read_text() for node in "ab"]
+
+
+def until_the_nodes_are_left_alone(cluster):
+    return cluster.until(
+        lambda now: "store_unconfirmed" in str(now["warnings"]) and {node["state"] for node in now["nodes"]} == {"up"}
+    )
+
+
+def test_a_server_from_an_old_backup_revives_nothing_until_it_is_confirmed(cluster, tmp_path):
+    home = cluster.system.home("@server")
+    tokens = {name: cluster.cli("token", "create", name, "--role=admin").stdout.strip() for name in ("leaves", "stays")}
+    three = cluster.api.get("/topology").json()
+    three["nodes"]["c"], three["slices"]["blue"] = {"address": "192.0.2.3"}, pair(1, b="c")
+    cluster.apply(three)
     cluster.cli("backup", tmp_path / "backup")
-    cluster.write("PUT", "/slices/later", pair(5))
-    for _ in range(3):
-        cluster.write("POST", "/slices/red/rekey")
     cluster.system.stop("@server", "follower")
+    cluster.lab.stop("c", "controller", kill=True)
+    cluster.cli("node", "remove", "c", "--force", "--yes", "--wait")
+    cluster.cli("token", "revoke", "leaves")
+    for _ in range(3):
+        cluster.api.post("/slices/red/rekey", params={"wait": PATIENCE}).raise_for_status()
     for server in SERVERS:
         cluster.system.stop(f"@{server}", "server", kill=True)
-    old_root = shutil.move(home / "state/server/root.pem", tmp_path)
+    intents, old_root = saved_intents(cluster), shutil.move(home / "state/server/root.pem", tmp_path)
     shutil.rmtree(home / "state/server")
     restore = [PQSLICE, "restore", str(tmp_path / "backup"), "--advertise=169.254.128.1", "--root-file"]
     with pytest.raises(Exception, match="was retired before this backup"):
         cluster.run("server", *restore, old_root)
     cluster.run("server", *restore, str(home / "new-root.pem"))
     cluster.lab.start("server", None)
+    cluster.lab.start("c", "controller")
     cluster.api = cluster.client()
-    eventually(lambda: not holdings.differences(cluster), lambda: holdings.differences(cluster))
-    assert [each["name"] for each in cluster.status()["slices"]] == ["blue", "red"]
+    until_the_nodes_are_left_alone(cluster)
+    assert {cluster.client(token).get("/status").status_code for token in tokens.values()} == {401}
+    assert re.search(r"node +c +it is no longer a peer of a", cluster.cli("store", "review").stdout)
+    cluster.cli("node", "remove", "c", "--force", "--yes")
+    cluster.cli("token", "revoke", "leaves")
+    assert saved_intents(cluster) == intents
+    assert "--yes" in cluster.cli("store", "confirm", status=2).stderr
+    cluster.cli("store", "confirm", "--yes", "--wait")
+    cluster.until_healthy()
+    assert [cluster.client(token).get("/status").status_code for token in tokens.values()] == [401, 200]
+    assert {"store.restore", "store.confirm"} <= {each["action"] for each in cluster.api.get("/audit").json()["items"]}
     epoch = cluster.tunnel("red")["epoch"]
     assert cluster.api.post("/slices/red/rekey", params={"wait": PATIENCE}).status_code == 200
     assert cluster.tunnel("red")["epoch"] == epoch + 1
 
 
-def test_nodes_follow_a_store_whose_file_was_put_back(cluster):
-    store = cluster.system.home("@server") / "state/server/store.db"
-    earlier = store.read_bytes()
-    cluster.write("DELETE", "/slices/blue")
+@pytest.mark.parametrize("put_back", ["store.db", "*"], ids=["its-file", "its-machine"])
+def test_nodes_follow_a_store_that_was_put_back_only_once_it_is_confirmed(cluster, put_back):
+    leaver = cluster.cli("token", "create", "leaver", "--role=admin").stdout.strip()
+    earlier = {file: file.read_bytes() for file in (cluster.system.home("@server") / "state/server").glob(put_back)}
+    cluster.cli("token", "revoke", "leaver")
+    cluster.api.put("/slices/later", json=pair(5), params={"wait": PATIENCE}).raise_for_status()
     cluster.lab.stop("server", None, kill=False)
-    store.write_bytes(earlier)
+    intents = saved_intents(cluster)
+    for file, content in earlier.items():
+        file.write_bytes(content)
     cluster.lab.start("server", None)
-    assert len(cluster.until_healthy()["tunnels"]) == 2
-    assert cluster.api.get("/audit").json()["items"][0]["action"] == "store.rolled_back"
+    until_the_nodes_are_left_alone(cluster)
+    eventually(lambda: cluster.client(leaver).get("/status").status_code == 401)
+    for _ in range(5):  # its revision overtakes the nodes'
+        cluster.api.post("/slices/red/rekey").raise_for_status()
+    assert saved_intents(cluster) == intents and "store.rolled_back" in cluster.cli("audit").stdout
+    cluster.api.delete("/tokens/leaver")
+    as_root(cluster, "store", "confirm", "--yes", "--wait")
+    assert len(cluster.until_healthy()["tunnels"]) == 1 and "later" not in str(saved_intents(cluster))
+
+
+def test_a_damaged_store_is_not_served_and_the_nodes_go_on(cluster):
+    store = cluster.system.home("@server") / "state/server/store.db"
+    cluster.lab.stop("server", None, kill=False)
+    whole, intents = store.read_bytes(), saved_intents(cluster)
+    for damaged in (b"", whole[: len(whole) // 2] + b"\0" + whole[len(whole) // 2 + 1 :]):
+        store.write_bytes(damaged)
+        refusal = as_root(cluster, "serve", program=cluster.system.inside("@server", PQSLICE), status=1).stderr
+        assert "pqslice restore" in refusal and store.read_bytes() == damaged and saved_intents(cluster) == intents
+    store.write_bytes(whole)
+    cluster.lab.start("server", None)
+    cluster.until_healthy()

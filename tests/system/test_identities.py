@@ -116,7 +116,7 @@ def test_a_tenant_can_neither_name_nor_drop_a_pre_shared_key(fabric):
         refused = [api.patch("/slices/own", json={"security": {"psk_file": name}}) for name in ("red.key", None)]
         refused += [api.put("/slices/more", json={"security": {"psk_file": "red.key"}, "endpoints": {}})]
         assert [(each.status_code, "only an operator" in each.text) for each in refused] == [(403, True)] * 3
-        assert api.patch("/slices/own", json={"dscp": 8}).json()["security"]["psk_file"] == "own.key"
+        assert api.patch("/slices/own", json={"description": "mine"}).json()["security"]["psk_file"] == "own.key"
 
 
 def test_the_tls_key_alone_opens_no_channel_to_a_peer_or_the_server(fabric):

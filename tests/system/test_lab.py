@@ -46,8 +46,8 @@ def test_the_demo_and_the_commands_that_it_prints(lab):
         [ROOT / "scripts/demo.sh"], env=os.environ | {"PQSLICE_LAB": lab.system.name}, capture_output=True, text=True
     )
     assert demo.returncode == 0, demo.stdout + demo.stderr
-    url, token = re.search(r"^(http://\S+)/#token=(\S+)$", demo.stdout, re.M).groups()
-    assert httpx.get(f"{url}/api/v1/whoami", headers={"Authorization": f"Bearer {token}"}, trust_env=False).is_success
+    url, code = re.search(r"^(http://\S+)/#code=(\S+)$", demo.stdout, re.M).groups()
+    assert httpx.post(f"{url}/api/v1/sessions", headers={"Authorization": f"Bearer {code}"}, trust_env=False).is_success
     assert "/static/main.js" in httpx.get(url, trust_env=False).text
     commands = demo.stdout.partition("then stop it:\n")[2].splitlines()
     assert commands[-1].endswith("lab down")

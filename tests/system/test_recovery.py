@@ -15,6 +15,7 @@ from support.traffic import Stream
 from pqslice.common.listener import MOST_STRANGERS
 from pqslice.common.namespaces import run_in
 from pqslice.controller.node.disk import Disk
+from pqslice.controller.protocol import Intent
 from pqslice.lab.wiring import interface_for
 from pqslice.pqc.tls import Endpoint
 
@@ -123,6 +124,7 @@ def test_a_node_with_a_full_disk_follows_its_intent_and_says_so(fabric):
         fabric.write("PUT", "/slices/late", pair(6))
         assert "no space left" in str(fabric.until_warned("intent_unsaved")["warnings"])
         assert fabric.pings("late/one", "10.0.0.2")
+        assert not Disk(disk.path / "node").load(Intent).slices, "after a boot it would run an old intent"
         disk.free()
         fabric.until_warned()
         assert "late" in (disk.path / "node/intent.json").read_text()

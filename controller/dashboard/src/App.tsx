@@ -3,7 +3,7 @@ import { Component, type ReactNode, useEffect, useRef } from "react";
 import { Link, Route, Switch, useLocation } from "wouter";
 import { followEvents } from "./api/live";
 import { useIdentity, useRights, useStatus } from "./api/queries";
-import { logOut, token } from "./api/session";
+import { isOpeningLink, logOut, token } from "./api/session";
 import { useIsStale, useThroughputPolling } from "./api/throughput";
 import { EditSlice, NewSlice } from "./form/SliceForm";
 import { timeOfDay } from "./lib/format";
@@ -30,6 +30,7 @@ const TABS = {
 
 export function App() {
   const current = token.useValue();
+  if (isOpeningLink.useValue()) return null;
   return current ? <Session key={current} /> : <Login />;
 }
 

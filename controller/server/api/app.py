@@ -1,10 +1,10 @@
 """Puts the routes together, and describes them."""
 
-import asyncio
 import functools
 import json
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
@@ -13,7 +13,9 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from pqslice.common.errors import Unavailable
+from pqslice.common.secret import Secret
 from pqslice.controller.server.api import (
+    access,
     clients,
     dashboard,
     fabric,
@@ -22,12 +24,17 @@ from pqslice.controller.server.api import (
     operations,
     ports,
     problems,
+    recovery,
     reference,
     slices,
+    tenants,
     traffic,
 )
 from pqslice.controller.server.api.requests import Anyone
 from pqslice.controller.server.api.shapes import MergePatch, NewSlice, NewToken, SliceBody
+from pqslice.controller.server.api.shares import Shares
+from pqslice.controller.server.backups import Backup
+from pqslice.controller.server.deployment import Deployment
 from pqslice.controller.server.events import Event
 from pqslice.controller.server.load import Meter
 from pqslice.controller.server.nodes import Nodes
@@ -38,7 +45,7 @@ INTRODUCTION = (
     "Slices, nodes and their status. Send `Authorization: Bearer TOKEN`. Bodies are JSON or YAML, and errors are "
     "RFC 9457 problem documents that name the field. The machine-readable form is at /openapi.json."
 )
-_GUARDED = problems.documented(401, 403, 422)
+_GUARDED = problems.documented(401, 403, 422, 429)
 _open = APIRouter(tags=["Service"])
 
 
@@ -50,7 +57,8 @@ async def is_alive() -> dict[str, str]:
 @_open.get("/readyz", responses=problems.documented(503))
 async def is_ready(request: Request) -> dict[str, str]:
     """Whether the store can take a change."""
-    if not request.app.state.service.store.ready:
+    store = request.app.state.service.store
+    if not store.ready or store.has_lost_changes:
         raise Unavailable("the store is not reachable")
     return {"status": "ok"}
 
@@ -66,16 +74,17 @@ async def show_reference(request: Request) -> Response:
     return HTMLResponse(reference.page(request.app.openapi()), headers={"Content-Security-Policy": reference.POLICY})
 
 
-def make_app(service: Service, nodes: Nodes) -> FastAPI:
+def make_app(service: Service, nodes: Nodes, deployment: Deployment, store_socket: Path, root_token: Secret) -> FastAPI:
     app = _routed()
-    app.state.service, app.state.nodes, app.state.large_body = service, nodes, asyncio.Lock()
-    app.state.meter = Meter()
+    app.state.service, app.state.nodes, app.state.root_token = service, nodes, root_token
+    app.state.deployment, app.state.store_socket = deployment, store_socket
+    app.state.meter, app.state.shares = Meter(), Shares()
     return app
 
 
 def _routed() -> FastAPI:
     app = FastAPI(openapi_url=None, generate_unique_id_function=lambda route: route.name, redirect_slashes=False)
-    for part in (slices, clients, gateways, fabric, ports, observing, traffic, operations):
+    for part in (slices, clients, gateways, tenants, fabric, access, ports, observing, traffic, operations, recovery):
         app.include_router(part.router, prefix="/api/v1", responses=_GUARDED)
     app.include_router(observing.metrics_router, responses=_GUARDED)
     app.include_router(_open)
@@ -95,7 +104,7 @@ def _document(app: FastAPI) -> Json:
     )
     # Bodies are read by the topology reader and not by FastAPI, which so does not know of these.
     unseen: list[type[BaseModel]] = [NewSlice, SliceBody, MergePatch, NewToken, Event, problems.ProblemDocument]
-    unseen += operations.BODIES
+    unseen += [operations.CaChange, Backup, tenants.NewTenant, tenants.TenantBody]
     _, extra = models_json_schema(
         [(each, "validation") for each in unseen], ref_template="#/components/schemas/{model}"
     )

@@ -3,16 +3,15 @@
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Path, Query, Response
-from fastapi.responses import JSONResponse
 
 from pqslice.common.errors import BadInput
 from pqslice.common.secret import Secret
 from pqslice.controller.join_tokens import ClientToken
 from pqslice.controller.protocol import State as Health
 from pqslice.controller.protocol import client_id
-from pqslice.controller.server import seats, tokens
+from pqslice.controller.server import seats
 from pqslice.controller.server.api import problems, slices
-from pqslice.controller.server.api.fabric import show_token
+from pqslice.controller.server.api.access import new_token
 from pqslice.controller.server.api.requests import Options, Pages, Reader, Writer, as_json
 from pqslice.controller.server.api.shapes import Page, TokenInfo
 from pqslice.controller.server.api.slices import SliceName
@@ -48,10 +47,11 @@ async def list_clients(
     "/slices/{name}/clients/{client}/token",
     status_code=201,
     response_model=TokenInfo,
-    responses=problems.documented(404, 409, 503),
+    responses=problems.documented(404, 409, 412, 503),
 )
 async def create_client_token(
     call: Writer,
+    options: Options,
     name: SliceName,
     client: ClientName,
     expires_in: Annotated[int, Query(ge=1, le=30 * 86400, description="Seconds")] = 3600,
@@ -59,16 +59,15 @@ async def create_client_token(
     """It enrols one key under this name, in place of any earlier one. A new name gets an address from the pool."""
 
     def edit(draft: State) -> Secret:
-        slices.find(call, draft, name)
+        options.check(slices.etag(slices.find(call, draft, name)))
         return seats.invite(draft, name, client, expires_in)
 
     try:
-        outcome = await call.service.change(call.caller, "client.token", f"{name}/{client}", edit)
+        outcome = await call.service.change(call.caller, "client.token", f"{name}/{client}", edit, options.dry_run)
     except BadInput as error:
-        raise problems.about_one_slice(error, name, call.is_tenant) from None
-    state, token_id = outcome.state, tokens.id_of(outcome.result)
-    token = _with_directions(state, name, client, outcome.result)
-    return JSONResponse(show_token(token_id, state.tokens[token_id], token.encode()), 201)
+        raise problems.about_one(error, ("slices", name), call.is_tenant) from None
+    token = _with_directions(outcome.state, name, client, outcome.result)
+    return new_token(outcome.state, outcome.result, token.encode(), options.dry_run)
 
 
 def _with_directions(state: State, slice_name: str, name: str, credential: Secret) -> ClientToken:
@@ -91,17 +90,19 @@ def _with_directions(state: State, slice_name: str, name: str, credential: Secre
 @router.delete(
     "/slices/{name}/clients/{client}",
     status_code=204,
-    responses=problems.documented(404, 503) | {202: {"description": "Revoked, but its gateway has yet to apply that"}},
+    responses=problems.documented(404, 412, 503)
+    | {202: {"description": "Revoked, but its gateway has yet to apply that"}},
 )
 async def revoke_client(call: Writer, options: Options, name: SliceName, client: ClientName) -> Response:
     """Revokes its key and its token. With `wait`, replies once its gateway has deleted the SAs."""
 
     def edit(draft: State) -> set[str]:
         record = slices.find(call, draft, name)
+        options.check(slices.etag(record))
         seats.revoke(draft, name, client)
         return {record.spec.clients.gateway} if record.spec.clients else set()
 
     service = call.service
     outcome = await service.change(call.caller, "client.revoke", f"{name}/{client}", edit, options.dry_run)
-    applied = await options.settled(service, lambda: service.have_applied(outcome.result, outcome.state.revision))
+    applied = await options.settled(call, lambda: service.have_applied(outcome.result, outcome.state.revision))
     return Response(status_code=204 if applied else 202)

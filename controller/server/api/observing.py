@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pqslice.common.errors import NotFound, printable
 from pqslice.controller import metrics
 from pqslice.controller.protocol import State
-from pqslice.controller.server import tokens, tracing
+from pqslice.controller.server import tracing
 from pqslice.controller.server.api import problems, slices
 from pqslice.controller.server.api.requests import Anyone, Call, Pages, Reader, as_json
 from pqslice.controller.server.api.shapes import AuditItem, Page
@@ -74,12 +74,19 @@ async def trace_frame(call: Reader, source: EndpointName, destination: EndpointN
 
 
 @router.get("/audit", response_model=Page[AuditItem])
-async def list_audit(call: Reader, pages: Pages, actor: str | None = None, target: str | None = None) -> Response:
+async def list_audit(
+    call: Reader,
+    pages: Pages,
+    actor: str | None = None,
+    target: str | None = None,
+    tenant: Annotated[str | None, Query(description="Only what its tokens and clients did")] = None,
+) -> Response:
     """Newest first. A tenant sees what its own tokens did."""
     entries = (
         (key, (key, entry))
         for key, entry in call.service.state.audit.items()
         if call.caller.sees(entry.tenant) and actor in (None, entry.actor) and target in (None, entry.target)
+        if tenant in (None, entry.tenant)
     )
     return pages.page(entries, lambda item: {"id": item[0], **as_json(item[1])}, newest_first=True)
 
@@ -113,7 +120,7 @@ async def stream_events(
 
 async def _events(call: Call, start: int | None, follow: bool) -> AsyncIterator[str]:
     journal, position = call.service.journal, -1 if start is None else start
-    while tokens.caller(call.service.state, call.token):
+    while not call.is_over:
         missed = position < journal.first
         events = [] if missed else [event for event, tenant in journal.since(position) if call.caller.sees(tenant)]
         position = journal.last
@@ -147,11 +154,12 @@ async def show_metrics(call: Anyone) -> Response:
         )
         page.add("slice_up", entry.state == "up", slice=entry.name)
         page.add("slice_mtu_bytes", entry.mtu, slice=entry.name)
-    names = {service.state.slices[entry.name].id: entry.name for entry in status.slices}
+    shown, records = {entry.name for entry in status.slices}, service.state.slices
     for node in status.nodes:
         page.add("node_up", node.state == "up", node=node.name)
         if (presence := service.presences.get(node.name)) and presence.report:
-            page.add_slices(node.name, presence.report, names)
+            own = shown.intersection(service.view.slices_on.get(node.name, ()))  # it has no say in any other
+            page.add_slices(node.name, presence.report, {records[name].id: name for name in own})
             if not call.is_tenant:
                 page.add_node(node.name, presence.report, presence.certificate_expires)
     return Response(page.render(), media_type=metrics.CONTENT_TYPE)

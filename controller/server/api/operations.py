@@ -1,20 +1,18 @@
-"""Routes that keep a deployment running: servers, the CA, backups, and rekeying everything."""
+"""Routes that keep a deployment running: servers, the CA, and rekeying everything."""
 
-import asyncio
 from datetime import datetime
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, HTTPException, Path, Response
+from fastapi import APIRouter, Path, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from pqslice.common.errors import Conflict, NotFound, printable
 from pqslice.controller.protocol import Record
-from pqslice.controller.server import backups, cluster, edits, health, rotation
+from pqslice.controller.server import cluster, edits, health, rotation
 from pqslice.controller.server.api import problems
 from pqslice.controller.server.api.requests import Admin, Call, Operator, Options, Pages, as_json, body
-from pqslice.controller.server.api.shapes import Applied, Page
-from pqslice.controller.server.backups import Backup
+from pqslice.controller.server.api.shapes import Page
 from pqslice.controller.server.state import State
 from pqslice.controller.server.status import ServerStatus
 from pqslice.controller.topology.model import Json, Section
@@ -43,14 +41,12 @@ class Rekeyed(Record):
     slices: int
 
 
-BODIES: list[type[Record | Section]] = [CaChange, Backup]
-
-
-@router.post("/rekey", response_model=Rekeyed, responses=problems.documented(503) | _NOT_YET)
+@router.post("/rekey", response_model=Rekeyed, responses=problems.documented(412, 503) | _NOT_YET)
 async def rekey_everything(call: Admin, options: Options) -> Response:
     """New keys for every tunnel. With `wait`, replies once all are up under them."""
 
     def edit(draft: State) -> int:
+        options.check_revision(draft)
         for name in draft.slices:
             edits.demand_rekey(draft, name)
         return draft.revision + 1
@@ -70,7 +66,7 @@ async def rekey_everything(call: Admin, options: Options) -> Response:
         is_met = all(part.has_met(outcome.result) for part in parts)
         return is_met and all(each.state == "up" for each in service.status.tunnels)
 
-    return JSONResponse({"slices": len(ids)}, 200 if await options.settled(service, is_done) else 202)
+    return JSONResponse({"slices": len(ids)}, 200 if await options.settled(call, is_done) else 202)
 
 
 @router.get("/servers", response_model=Page[ServerStatus])
@@ -78,27 +74,31 @@ async def list_servers(call: Operator, pages: Pages) -> Response:
     return pages.page(((server.address, server) for server in call.status.servers), as_json)
 
 
-@router.delete("/servers/{address}", status_code=204, responses=problems.documented(404, 409, 503))
-async def remove_server(call: Admin, address: Annotated[str, Path(examples=["192.0.2.12:7471"])]) -> Response:
+@router.delete("/servers/{address}", status_code=204, responses=problems.documented(404, 409, 412, 503) | _NOT_YET)
+async def remove_server(
+    call: Admin, options: Options, address: Annotated[str, Path(examples=["192.0.2.12:7471"])]
+) -> Response:
     """Takes another server out of the store's cluster, and off the nodes' lists."""
     service, own = call.service, call.request.app.state
     if address not in service.state.head.servers:
         raise NotFound(f"there is no server at `{printable(address)}`; `pqslice server list` shows them")
     if address == own.deployment.advertised:
         raise Conflict("a server cannot remove itself; ask another")
-    if (server := service.state.servers.get(address)) and server.store_address:
+    options.check_revision(service.state)
+    if (server := service.state.servers.get(address)) and server.store_address and not options.dry_run:
         await cluster.expel(own.store_socket, server.store_address)
 
     def edit(draft: State) -> None:
         draft.servers.pop(address, None)
         draft.advance(servers=[each for each in draft.head.servers if each != address])
 
-    await service.change(call.caller, "server.remove", address, edit, in_any_format=True)
-    return Response(status_code=204)
+    outcome = await service.change(call.caller, "server.remove", address, edit, options.dry_run, in_any_format=True)
+    done = await options.settled(call, lambda: service.have_applied(service.state.members, outcome.state.revision))
+    return Response(status_code=204 if done else 202)
 
 
-def _ca_status(call: Call) -> Response:
-    state, under_way = call.service.state, call.service.state.head.rotation
+def _ca_status(call: Call, state: State, code: int = 200) -> Response:
+    under_way = state.head.rotation
     unanswered = {key: each.request for key, each in state.servers.items() if each.request and not each.certificate}
     status = CaStatus(
         root=call.nodes.root_fingerprint,
@@ -108,63 +108,31 @@ def _ca_status(call: Call) -> Response:
         waiting_for=rotation.awaited(state, health.standings(call.service.presences)),
         requests=unanswered if under_way else {},
     )
-    return JSONResponse(as_json(status))
+    return JSONResponse(as_json(status), code)
 
 
 @router.get("/ca", response_model=CaStatus)
 async def show_ca(call: Operator) -> Response:
-    return _ca_status(call)
+    return _ca_status(call, call.service.state)
 
 
 @router.put(
     "/ca",
     response_model=CaStatus,
-    responses=problems.documented(409, 413, 503),
+    responses=problems.documented(409, 412, 413, 503) | _NOT_YET,
     openapi_extra=body("CaChange", {"root": "-----BEGIN CERTIFICATE-----..."}),
 )
-async def change_ca(call: Admin) -> Response:
+async def change_ca(call: Admin, options: Options) -> Response:
     """Begins a change of CA, or answers the servers' requests. It ends by itself. No key is sent."""
     given = await call.read(lambda parsed: read_section(CaChange, parsed.root, parsed))
 
     def edit(draft: State) -> None:
+        options.check_revision(draft)
         rotation.begin(draft, call.nodes.root, given.root)
         if given.intermediates:
             rotation.certify(draft, given.intermediates)
 
-    await call.service.change(call.caller, "ca.rotate", "ca", edit)
-    return _ca_status(call)
-
-
-@router.get("/backup", response_model=Backup)
-async def back_up(call: Admin) -> Response:
-    """The whole store. It holds no key, and of tokens only their hashes."""
-    backup = await asyncio.to_thread(Backup.of, call.service.state)
-    return Response(backup.model_dump_json(), media_type="application/json", headers={"Cache-Control": "no-store"})
-
-
-@router.post(
-    "/restore",
-    response_model=Applied,
-    responses=problems.documented(409, 412, 413, 503) | _NOT_YET,
-    openapi_extra=body("Backup", {"pqslice_backup": 1, "taken": "2027-01-01T00:00:00Z", "sha256": "...", "store": {}}),
-)
-async def restore(call: Admin, options: Options) -> Response:
-    """Puts the nodes and slices back as a backup has them. Enrolments, tokens and the audit trail stay."""
-    raw = bytearray()
-    async for chunk in call.request.stream():
-        raw += chunk
-        if len(raw) > backups.LARGEST:
-            raise HTTPException(413, f"the backup is over the limit of {backups.LARGEST >> 20} MiB")
-    saved, taken = await asyncio.to_thread(Backup.read, bytes(raw))
-
-    def edit(draft: State) -> None:
-        options.check(f'"{draft.revision}"')
-        backups.restore_intent(draft, saved)
-
     service = call.service
-    outcome = await service.change(call.caller, "store.restore", f"{taken:%Y-%m-%dT%H:%M:%SZ}", edit, options.dry_run)
-    revision = service.state.revision if options.dry_run else outcome.state.revision
-    done = await options.settled(service, lambda: service.have_applied(outcome.concerned, revision))
-    changes = outcome.changes
-    applied = Applied(changed=bool(changes), dry_run=options.dry_run, revision=revision, changes=changes, unpruned=[])
-    return JSONResponse(applied.model_dump(mode="json"), 200 if done else 202)
+    outcome = await service.change(call.caller, "ca.rotate", "ca", edit, options.dry_run)
+    is_over = await options.settled(call, lambda: service.state.head.rotation is None)
+    return _ca_status(call, outcome.state if options.dry_run else service.state, 200 if is_over else 202)

@@ -41,7 +41,7 @@ async def release_port(
     """Says that its last guest is gone."""
 
     def edit(draft: State) -> None:
-        options.check(f'"{draft.revision}"')
+        options.check_revision(draft)
         vfs.release(draft, name, port)
 
     await call.service.change(call.caller, "port.release", printable(f"{name}/{port}"), edit, options.dry_run)

@@ -1,6 +1,7 @@
 """Every error as an RFC 9457 problem document."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from http import HTTPStatus
 from typing import Any
@@ -12,7 +13,17 @@ from pydantic import Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from pqslice.common.errors import BadInput, Conflict, Forbidden, NotFound, Problem, Stale, Unavailable
+from pqslice.common.errors import (
+    BadInput,
+    Conflict,
+    Forbidden,
+    NotFound,
+    Problem,
+    Stale,
+    TooOften,
+    Unauthenticated,
+    Unavailable,
+)
 from pqslice.controller.protocol import Record
 
 MEDIA_TYPE = "application/problem+json"
@@ -23,8 +34,9 @@ _MEANINGS = {
     404: "There is no such thing",
     409: "A name, port or bandwidth is taken, or someone else manages it",
     412: "If-Match names another version",
-    413: "The body is over 16 MiB",
+    413: "The body is over its limit",
     422: "The input is wrong, and nothing was changed",
+    429: "The caller has used up its share; `Retry-After` says for how long",
     503: "The store or a node cannot be reached",
 }
 
@@ -48,11 +60,11 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"description": _MEANINGS[status], "content": content} for status in statuses}
 
 
-def about_one_slice(error: BadInput, name: str, discreet: bool) -> BadInput:
-    """Rewords problems of the whole fabric for someone who sent one slice."""
+def about_one(error: BadInput, entry: tuple[str, str], discreet: bool) -> BadInput:
+    """Rewords problems of the whole fabric for someone who sent one entry of it, such as ("slices", "red")."""
 
     def reword(problem: Problem) -> Problem:
-        is_own = problem.path[:2] == ("slices", name) or not problem.path
+        is_own = problem.path[:2] == entry or not problem.path
         if discreet and not is_own:
             return Problem((), "the fabric cannot take this change; ask its operator")
         message = (discreet and problem.discreet) or problem.message
@@ -80,6 +92,10 @@ async def _handle(_: Request, error: Exception) -> JSONResponse:
             return _reply(422, (Problem(tuple(each["loc"][1:]), each["msg"]) for each in error.errors()))
         case HTTPException():
             return _reply(error.status_code, [Problem((), error.detail)], error.headers)
+        case Unauthenticated():
+            return _reply(401, [Problem((), str(error))], {"WWW-Authenticate": "Bearer"})
+        case TooOften():
+            return _reply(429, [Problem((), str(error))], {"Retry-After": str(math.ceil(error.seconds_to_wait))})
         case Unavailable():
             return _reply(503, [Problem((), str(error))], {"Retry-After": "1"})
         case ClientDisconnect():
@@ -88,5 +104,6 @@ async def _handle(_: Request, error: Exception) -> JSONResponse:
 
 
 def install(app: FastAPI) -> None:
-    for kind in (BadInput, RequestValidationError, HTTPException, Unavailable, ClientDisconnect, Exception):
+    ours = BadInput, Unauthenticated, TooOften, Unavailable
+    for kind in (*ours, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _handle)

@@ -1,32 +1,42 @@
 """What the routes share: who calls, what they sent, and the options of reads and writes."""
 
 import asyncio
+import contextlib
+import hmac
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Depends, Header, HTTPException, Query, Request
+from fastapi import Depends, Header, HTTPException, Query, Request, params
+from fastapi.dependencies.utils import get_flat_params
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
 
-from pqslice.common.errors import Forbidden, Stale
+from pqslice.common.errors import BadInput, Forbidden, Problem, Stale, Unauthenticated, Unavailable
 from pqslice.common.secret import Secret
 from pqslice.controller.server import tokens
+from pqslice.controller.server.api.connections import Connection
+from pqslice.controller.server.api.shares import Shares
 from pqslice.controller.server.nodes import Nodes
-from pqslice.controller.server.service import Service
-from pqslice.controller.server.state import Role
+from pqslice.controller.server.service import Outcome, Service
+from pqslice.controller.server.state import Role, State
 from pqslice.controller.server.status import Status
+from pqslice.controller.server.store import ELECTION_TIMEOUT
 from pqslice.controller.server.tokens import Caller
 from pqslice.controller.topology import document
 from pqslice.controller.topology.document import Document
 from pqslice.controller.topology.model import Json
+from pqslice.controller.topology.values import suggestion
 
 LONGEST_WAIT = 3600
 BODY_TIMEOUT = 60
 SMALL_BODY = 64 << 10
+TENANTS_BODY, BYTES_PER_ENDPOINT = 256 << 10, 512  # a tenant may send the larger of the two
+ROOT = Caller("root", "admin")
 
 Item = TypeVar("Item")
+Stored = TypeVar("Stored")
 _bearer = HTTPBearer(auto_error=False, description="From `pqslice token create`")
 
 
@@ -35,7 +45,7 @@ class Call:
     service: Service
     nodes: Nodes
     caller: Caller
-    token: Secret
+    token_id: str | None  # None for root on this server
     request: Request
 
     @property
@@ -46,36 +56,114 @@ class Call:
     def status(self) -> Status:
         return self.service.status.for_tenant(self.caller.tenant) if self.is_tenant else self.service.status
 
+    @property
+    def holder(self) -> str:
+        """Whose share it takes. A tenant's tokens have one between them."""
+        return f"tenant {self.caller.tenant}" if self.is_tenant else f"token {self.caller.name}"
+
+    @property
+    def connection(self) -> Connection:
+        connection: Connection = self.request.state.connection
+        return connection
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the caller has hung up, or its token has ended meanwhile."""
+        token = self.service.state.tokens.get(self.token_id or "")
+        has_ended = self.token_id and (token is None or token.is_suspended or tokens.has_expired(token))
+        return bool(has_ended) or self.connection.lost.is_set()
+
+    @property
+    def _shares(self) -> Shares:
+        shares: Shares = self.request.app.state.shares
+        return shares
+
+    def count_against(self, limit: str) -> None:
+        """One of a tenant's `limits` for each minute. Other callers but admins get its usual value."""
+        if self.caller.role != "admin":
+            limits = self.service.state.tenant(self.caller.tenant or "").limits
+            self._shares.count(self.holder, limit, getattr(limits, limit))
+
     async def read(self, interpret: Callable[[Document], Item]) -> Item:
-        """The body as YAML or JSON, whatever its Content-Type says."""
-        too_large = HTTPException(413, f"the body is over the limit of {document.LARGEST >> 20} MiB")
-        if int(self.request.headers.get("content-length", 0)) > document.LARGEST:
+        """The body as YAML or JSON, whatever its Content-Type says. `interpret` runs in another thread."""
+        largest = document.LARGEST
+        if tenant := self.caller.acts_for:
+            endpoints = self.service.state.tenant(tenant).limits.endpoints
+            largest = min(largest, max(TENANTS_BODY, endpoints * BYTES_PER_ENDPOINT))
+        return await self.read_bytes(lambda raw: interpret(document.parse(raw, largest=largest)), largest)
+
+    async def read_patch(
+        self, find: Callable[[State], Stored], patched: Callable[[Stored, Document], Item]
+    ) -> Callable[[State], Item]:
+        """For a body whose meaning depends on a record. It is worked out again only if that has changed meanwhile."""
+        first = find(self.service.state)
+        parsed, result = await self.read(lambda parsed: (parsed, patched(first, parsed)))
+        return lambda draft: result if (now := find(draft)) is first else patched(now, parsed)
+
+    async def read_bytes(self, interpret: Callable[[bytes], Item], largest: int) -> Item:
+        too_large = HTTPException(413, f"the body is over the limit of {document.size_in_words(largest)}")
+        declared = self.request.headers.get("content-length")
+        if int(declared or 0) > largest:
             raise too_large
-        raw = bytearray()
-        try:
-            async with asyncio.timeout(BODY_TIMEOUT):
-                async for chunk in self.request.stream():
-                    raw += chunk
-                    if len(raw) > document.LARGEST:
-                        raise too_large
-        except TimeoutError:
-            raise HTTPException(408, "the body came too slowly") from None
-        if len(raw) < SMALL_BODY:
-            return interpret(document.parse(bytes(raw)))
-        # One at a time bounds the memory, and a thread keeps the nodes served meanwhile.
-        async with self.request.app.state.large_body:
-            return await asyncio.to_thread(lambda: interpret(document.parse(bytes(raw))))
+        tenant, raw = self.caller.acts_for, bytearray()
+        is_small = declared is not None and int(declared) < SMALL_BODY
+        async with contextlib.nullcontext() if is_small else self._shares.large_upload[tenant]:
+            try:
+                async with asyncio.timeout(BODY_TIMEOUT):
+                    async for chunk in self.request.stream():
+                        raw += chunk
+                        if len(raw) > largest:
+                            raise too_large
+            except TimeoutError:
+                raise HTTPException(408, "the body came too slowly") from None
+            result = await self._shares.parse(tenant, len(raw), lambda: interpret(bytes(raw)))
+        if self.is_over:  # or a slow body would outlast a revocation
+            raise Unauthenticated("the token is unknown, expired or revoked")
+        return result
+
+
+async def _bearer_token(given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]) -> Secret:
+    if not given:
+        raise Unauthenticated("send `Authorization: Bearer TOKEN`")
+    return Secret(given.credentials.encode())
+
+
+Bearer = Annotated[Secret, Depends(_bearer_token)]
+
+
+def refuse_unknown_parameters(request: Request) -> None:
+    """One that was ignored might have been meant to narrow a list, or to make a write a trial."""
+    if not request.query_params:
+        return
+    parameters = get_flat_params(request.scope["route"].dependant)
+    known = [each.alias for each in parameters if isinstance(each.field_info, params.Query)]
+    for name in request.query_params:
+        if name not in known:
+            hint = suggestion(name, known) or f"; this route takes {', '.join(known) or 'none'}"
+            raise BadInput([Problem((name,), f"unknown query parameter{hint}")])
+        if len(set(request.query_params.getlist(name))) > 1:
+            raise BadInput([Problem((name,), "is given more than once; give one value")])
 
 
 def _needs(*roles: Role) -> Any:
-    async def call(request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]) -> Call:
-        service, token = request.app.state.service, Secret(given.credentials.encode() if given else b"")
-        if not (caller := tokens.caller(service.state, token)):
-            why = "the token is unknown, expired or revoked" if given else "send `Authorization: Bearer TOKEN`"
-            raise HTTPException(401, why, {"WWW-Authenticate": "Bearer"})
+    async def call(request: Request, token: Bearer) -> Call:
+        own, connection = request.app.state, request.state.connection
+        if not await own.service.stored.until(lambda: not own.service.store.has_lost_changes, ELECTION_TIMEOUT):
+            raise Unavailable("this server's store has yet to catch up; try again")
+        is_root = connection.is_local and hmac.compare_digest(token.reveal(), own.root_token.reveal())
+        token_id, caller = (None, ROOT) if is_root else tokens.authenticate(own.service.state, token)
         if caller.role not in roles:
             raise Forbidden(f"this needs a token with the role {' or '.join(roles)}, and yours is {caller.role}")
-        return Call(service, request.app.state.nodes, caller, token, request)
+        refuse_unknown_parameters(request)
+        made = Call(own.service, own.nodes, caller, token_id, request)
+        connection.begin(made.holder, caller.role == "admin")
+        if request.method not in ("GET", "DELETE"):  # removing and revoking are never refused
+            made.count_against("writes_per_minute")
+        elif caller.role != "admin":
+            charge = await own.shares.start_clock(made.holder)
+            # While a request waits, the processor's time is others'.
+            connection.on_reply = charge if request.query_params.get("wait", "0") == "0" else None
+        return made
 
     return Depends(call)
 
@@ -85,11 +173,12 @@ Operator = Annotated[Call, _needs("admin", "viewer")]
 Writer = Annotated[Call, _needs("admin", "tenant")]
 Reader = Annotated[Call, _needs("admin", "viewer", "tenant")]
 Anyone = Annotated[Call, _needs("admin", "viewer", "tenant", "metrics")]
+DryRun = Annotated[bool, Query(description="Check and answer, but change nothing")]
 
 
 @dataclass(frozen=True)
 class WriteOptions:
-    dry_run: Annotated[bool, Query(description="Check and answer, but change nothing")] = False
+    dry_run: DryRun = False
     wait: Annotated[
         float, Query(ge=0, le=LONGEST_WAIT, description="Seconds to wait for it to be up; 202 if it is not")
     ] = 0
@@ -101,8 +190,18 @@ class WriteOptions:
         if self.if_match and not (etag and allowed & {"*", etag}):
             raise Stale("it has changed since you read it; read it again")
 
-    async def settled(self, service: Service, condition: Callable[[], bool]) -> bool:
-        return not self.wait or self.dry_run or await service.assessed.until(condition, self.wait)
+    def check_revision(self, state: State) -> None:
+        """For what has no ETag of its own."""
+        self.check(f'"{state.revision}"')
+
+    async def settled(self, call: Call, condition: Callable[[], bool]) -> bool:
+        if not self.wait or self.dry_run:
+            return True
+        await call.service.assessed.until(lambda: call.is_over or condition(), self.wait)
+        return condition()
+
+    async def applied(self, call: Call, outcome: Outcome[Any]) -> bool:
+        return await self.settled(call, lambda: call.service.have_applied(outcome.concerned, outcome.state.revision))
 
 
 @dataclass(frozen=True)

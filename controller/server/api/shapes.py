@@ -6,7 +6,8 @@ from typing import Annotated, Any, Generic, TypeVar
 from pydantic import ConfigDict, Field, RootModel
 
 from pqslice.controller.protocol import Record
-from pqslice.controller.server.difference import Change
+from pqslice.controller.server.difference import Change, Unreached
+from pqslice.controller.server.service import Outcome
 from pqslice.controller.server.state import AuditEntry, Role
 from pqslice.controller.server.status import SliceStatus
 from pqslice.controller.topology.model import Json, Section, Slice
@@ -28,7 +29,7 @@ TOPOLOGY_EXAMPLE: Json = {
     "slices": {"green": {key: value for key, value in SLICE_EXAMPLE.items() if key != "name"}},
 }
 # Replies have these. A write ignores them, so that what was read can be sent back.
-READ_ONLY = ("id", "managed_by", "revision", "status", "plan")
+READ_ONLY = ("id", "managed_by", "revision", "status", "plan", "inherited")
 
 
 class Page(Record, Generic[Item]):
@@ -55,6 +56,9 @@ class SliceReply(NewSlice):
     managed_by: str
     revision: int
     status: SliceStatus
+    inherited: dict[str, Any] = Field(
+        description="What was filled in, by paths like `security.kem`. Sent back unchanged, it stays inherited"
+    )
     plan: SlicePlan | None = Field(None, description="Only in the reply to a dry run")
 
 
@@ -68,6 +72,18 @@ class Applied(Record):
     revision: int
     changes: list[Change]
     unpruned: list[str] = Field(description="What the file no longer has, and `prune` would delete")
+    unreached: list[Unreached] = Field(description="Slices that keep their own value of a default that changes")
+
+    @classmethod
+    def of(cls, outcome: Outcome[Any], revision_before_dry_run: int | None, unpruned: list[str]) -> "Applied":
+        return cls(
+            changed=bool(outcome.changes),
+            dry_run=revision_before_dry_run is not None,
+            revision=outcome.state.revision if revision_before_dry_run is None else revision_before_dry_run,
+            changes=outcome.changes,
+            unpruned=unpruned,
+            unreached=outcome.unreached,
+        )
 
 
 class NewToken(Section):
@@ -84,6 +100,7 @@ class TokenInfo(Record):
     tenant: str | None = None
     created: datetime
     expires: datetime | None = None
+    suspended: bool | None = Field(None, description="It comes from an older store that is not yet confirmed")
     token: str | None = Field(None, description="Only in the reply that made it")
 
 

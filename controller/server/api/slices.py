@@ -1,14 +1,14 @@
 """Routes for slices and their endpoints."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Response
 from fastapi.responses import JSONResponse
 
-from pqslice.common.errors import BadInput, Clash, Conflict, NotFound, Problem, printable
+from pqslice.common.errors import BadInput, Clash, Conflict, Forbidden, NotFound, Problem, printable
 from pqslice.controller.protocol import State as Health
-from pqslice.controller.server import edits, grants
+from pqslice.controller.server import edits, grants, inheritance
 from pqslice.controller.server.api import problems
 from pqslice.controller.server.api.requests import Call, Options, Pages, Reader, WriteOptions, Writer, as_json, body
 from pqslice.controller.server.api.shapes import (
@@ -22,12 +22,13 @@ from pqslice.controller.server.api.shapes import (
     SliceReply,
 )
 from pqslice.controller.server.service import Outcome
-from pqslice.controller.server.state import SliceRecord, State
+from pqslice.controller.server.state import API, SliceRecord, State
 from pqslice.controller.server.status import SliceStatus
 from pqslice.controller.server.view import View
 from pqslice.controller.topology.document import Document
 from pqslice.controller.topology.model import Endpoint, Json, Slice
 from pqslice.controller.topology.reader import read_section
+from pqslice.controller.topology.section import leaves
 from pqslice.controller.topology.values import NAME
 
 router = APIRouter(prefix="/slices", tags=["Slices"])
@@ -46,7 +47,7 @@ def find(call: Call, state: State, name: str) -> SliceRecord:
     return record
 
 
-def _etag(record: SliceRecord) -> str:
+def etag(record: SliceRecord) -> str:
     return f'"{record.id[:8]}-{record.revision}"'
 
 
@@ -54,7 +55,7 @@ def _show(state: State, status: SliceStatus) -> Json:
     record = state.slices[status.name]
     entry = record.spec.resolved(state.shared.spec.defaults).canonical()
     owned = {"id": record.id, "managed_by": record.managed_by, "revision": record.revision}
-    return {"name": status.name, **entry, **owned, "status": as_json(status)}
+    return {"name": status.name, **entry, **owned, "inherited": _inherited(state, record), "status": as_json(status)}
 
 
 def _reply(call: Call, state: State, name: str, code: int, plan: SlicePlan | None = None) -> JSONResponse:
@@ -62,13 +63,25 @@ def _reply(call: Call, state: State, name: str, code: int, plan: SlicePlan | Non
     status = service.status if state is service.state else service.status_of(View(state))
     shown = _show(state, status.slice(name))
     shown |= {"plan": as_json(plan)} if plan else {}
-    return JSONResponse(shown, code, {"ETag": _etag(state.slices[name]), "Location": f"/api/v1/slices/{name}"})
+    return JSONResponse(shown, code, {"ETag": etag(state.slices[name]), "Location": f"/api/v1/slices/{name}"})
 
 
-def _writable(parsed: Document) -> Any:
-    return (
-        {k: v for k, v in parsed.root.items() if k not in READ_ONLY} if isinstance(parsed.root, dict) else parsed.root
-    )
+def _writable(parsed: Document, inherited: Json | None = None) -> Any:
+    """`inherited` is what the slice inherits now."""
+    if not isinstance(root := parsed.root, dict):
+        return root
+    own = {key: value for key, value in root.items() if key not in READ_ONLY}
+    return inheritance.own_part(own, root.get("inherited"), inherited or {})
+
+
+def _inherited(state: State, record: SliceRecord | None) -> Json:
+    return inheritance.inherited(record.spec, state.shared.spec.defaults) if record else {}
+
+
+def _may_adopt(call: Call, options: WriteOptions, record: SliceRecord | None) -> bool:
+    if call.is_tenant and options.adopt and record and record.managed_by != API:
+        raise Forbidden(f"it is managed by {record.managed_by}, and only an operator may take it over")
+    return options.adopt
 
 
 def _without_name(given: NewSlice | SliceBody, name: str) -> Slice:
@@ -85,11 +98,16 @@ async def _change(
     try:
         return await call.service.change(call.caller, action, name, edit, options.dry_run)
     except BadInput as error:
-        raise problems.about_one_slice(error, name, call.is_tenant) from None
+        raise problems.about_one(error, ("slices", name), call.is_tenant) from None
 
 
 async def _write(
-    call: Call, options: WriteOptions, action: str, name: str, make: Callable[[State], Slice]
+    call: Call,
+    options: WriteOptions,
+    action: str,
+    name: str,
+    make: Callable[[State], Slice],
+    restated: Collection[str] = (),
 ) -> JSONResponse:
     """`make` gives the slice as it should be."""
 
@@ -98,10 +116,11 @@ async def _write(
             spec, old = make(draft), draft.slices.get(name)
         except BadInput as error:
             raise type(error)(Problem(("slices", name, *each.path), each.message) for each in error.problems) from None
-        options.check(_etag(old) if old else None)
-        if call.is_tenant:
-            spec = grants.confine(draft, name, spec, call.caller.tenant)
-        edits.put_slice(draft, name, spec, edits.API, options.adopt)
+        options.check(etag(old) if old else None)
+        adopt = _may_adopt(call, options, old)
+        if tenant := call.caller.acts_for:
+            spec = grants.confine(draft, name, spec, tenant)
+        edits.put_slice(draft, name, spec, API, adopt, call.is_tenant, restated)
         return old is None
 
     return await _finish(call, options, name, await _change(call, options, action, name, edit))
@@ -119,11 +138,12 @@ async def _finish(
     def is_up() -> bool:
         if not is_there() or not service.have_applied(outcome.concerned, outcome.state.revision):
             return False
-        reports = (each.report.slices.get(record.id) for each in service.presences.values() if each.report)
+        presences = (service.presences.get(node) for node in record.members)
+        reports = (each.report.slices.get(record.id) for each in presences if each and each.report)
         rekeyed = all(part.has_met(demand) for part in reports if part)
         return rekeyed and service.status.slice(name).state == "up"
 
-    code = (201 if outcome.result else 200) if await options.settled(service, is_up) else 202
+    code = (201 if outcome.result else 200) if await options.settled(call, is_up) else 202
     if options.dry_run:
         pairs = record.spec.resolved(outcome.state.shared.spec.defaults).tunnels()
         return _reply(call, outcome.state, name, code, SlicePlan(changes=outcome.changes, tunnels=[*map(list, pairs)]))
@@ -131,10 +151,7 @@ async def _finish(
 
 
 async def _gone(call: Call, options: WriteOptions, outcome: Outcome[bool]) -> Response:
-    applied = await options.settled(
-        call.service, lambda: call.service.have_applied(outcome.concerned, outcome.state.revision)
-    )
-    return Response(status_code=204 if applied else 202)
+    return Response(status_code=204 if await options.applied(call, outcome) else 202)
 
 
 @router.get("", response_model=Page[SliceReply])
@@ -181,7 +198,10 @@ async def replace_slice(
     call: Writer, options: Options, name: Annotated[SliceName, Path(pattern=f"^{NAME}$")]
 ) -> Response:
     """Creates it if it does not exist. A body that says the same as now changes nothing."""
-    spec = _without_name(await call.read(lambda parsed: read_section(SliceBody, _writable(parsed), parsed)), name)
+    inherited = _inherited(call.service.state, call.service.state.slices.get(name))
+    spec = await call.read(
+        lambda parsed: _without_name(read_section(SliceBody, _writable(parsed, inherited), parsed), name)
+    )
 
     def make(draft: State) -> Slice:
         if name in draft.slices:
@@ -200,13 +220,17 @@ async def replace_slice(
     ),
 )
 async def patch_slice(call: Writer, options: Options, name: SliceName) -> Response:
-    parsed = await call.read(lambda parsed: parsed)
+    """A setting that it names becomes the slice's own, even where that is its value by default."""
+    named: list[str] = []
 
-    def make(draft: State) -> Slice:
-        merged = edits.merge_patch(find(call, draft, name).spec.declared(), _writable(parsed))
-        return _without_name(read_section(SliceBody, merged, parsed), name)
+    def patched(record: SliceRecord, parsed: Document) -> Slice:
+        patch = _writable(parsed)
+        spec = _without_name(read_section(SliceBody, edits.merge_patch(record.spec.declared(), patch), parsed), name)
+        named[:] = spec.stated().keys() & dict(leaves(patch)).keys()
+        return spec
 
-    return await _write(call, options, "slice.patch", name, make)
+    make = await call.read_patch(lambda state: find(call, state, name), patched)
+    return await _write(call, options, "slice.patch", name, make, named)
 
 
 @router.delete("/{name}", status_code=204, responses=_DELETE)
@@ -214,8 +238,11 @@ async def delete_slice(call: Writer, options: Options, name: SliceName) -> Respo
     """With `wait`, replies once its nodes have removed its flows and keys."""
 
     def edit(draft: State) -> bool:
-        options.check(_etag(find(call, draft, name)))
-        edits.delete_slice(draft, name, edits.API, options.adopt)
+        options.check(etag(record := find(call, draft, name)))
+        adopt = _may_adopt(call, options, record)
+        if (tenant := call.caller.acts_for) and record.managed_by == API:
+            grants.check_deletion(draft, name, tenant)
+        edits.delete_slice(draft, name, API, adopt)
         return False
 
     return await _gone(call, options, await _change(call, options, "slice.delete", name, edit))
@@ -249,11 +276,12 @@ async def delete_endpoint(
 ) -> Response:
     def edit(draft: State) -> bool:
         record = find(call, draft, name)
-        options.check(_etag(record))
+        options.check(etag(record))
         endpoints = dict(record.spec.endpoints)
         if not endpoints.pop(endpoint, None):
             raise NotFound(f"{name} has no endpoint `{printable(endpoint)}`")
-        edits.put_slice(draft, name, record.spec.model_copy(update={"endpoints": endpoints}), edits.API, options.adopt)
+        spec = record.spec.model_copy(update={"endpoints": endpoints})
+        edits.put_slice(draft, name, spec, API, _may_adopt(call, options, record), call.is_tenant)
         return False
 
     return await _gone(call, options, await _change(call, options, "endpoint.delete", name, edit))
@@ -264,9 +292,12 @@ async def rekey_slice(call: Writer, options: Options, name: SliceName) -> Respon
     """New keys for each of its tunnels. With `wait`, replies once both ends of each use them."""
 
     def edit(draft: State) -> bool:
-        options.check(_etag(find(call, draft, name)))
+        options.check(etag(find(call, draft, name)))
         edits.demand_rekey(draft, name)
         return False
 
+    find(call, call.service.state, name)
+    if not options.dry_run:
+        call.count_against("rekeys_per_minute")
     outcome = await _change(call, options, "slice.rekey", name, edit)
     return await _finish(call, options, name, outcome, outcome.state.slices[name].rekey_demand)

@@ -7,6 +7,7 @@ const tabs = new BroadcastChannel(KEY);
 export const token = createStore<string | null>(null);
 /** Why the last session ended, if the user did not end it. */
 export const endedBecause = createStore("");
+export const isOpeningLink = createStore(false);
 
 export function logIn(given: string) {
   sessionStorage.setItem(KEY, given);
@@ -25,18 +26,28 @@ export function logOut() {
   endSession();
 }
 
-function takeFromLink() {
-  const given = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (given === null) return;
+/** A link holds a code that works once, since the browser's history keeps every address. */
+async function takeFromLink() {
+  const code = new URLSearchParams(location.hash.slice(1)).get("code");
+  if (code === null) return;
   history.replaceState(null, "", location.pathname + location.search);
-  if (isWellFormed(given)) logIn(given);
+  isOpeningLink.set(true);
+  try {
+    const response = await fetch("/api/v1/sessions", { method: "POST", headers: { Authorization: `Bearer ${code}` } });
+    const reply = (await response.json()) as { token: string; detail: string };
+    if (response.ok) logIn(reply.token);
+    else endedBecause.set(reply.detail);
+  } catch {
+    endedBecause.set("The link could not be opened; `pqslice dashboard` prints another.");
+  }
+  isOpeningLink.set(false);
 }
 
 export const isWellFormed = (given: string) => /^[!-~]+$/.test(given);
 
 export function resumeSession() {
   token.set(sessionStorage.getItem(KEY));
-  takeFromLink();
+  void takeFromLink();
   addEventListener("hashchange", takeFromLink);
   let isAsking = !token.get();
   tabs.onmessage = ({ data }: MessageEvent<{ asks?: true; offers?: string; ended?: string }>) => {

@@ -101,7 +101,7 @@ export function Sections(props: Props) {
           <More title="More settings" hasError={rare.some((each) => errors.has(each))}>
             <Choice
               label="Connectivity"
-              options={{ ...DEFAULT, mesh: "Mesh", hub: "Hub and spokes" }}
+              options={{ ...DEFAULT, mesh: "Mesh", hub: "Hub and spokes", none: "None" }}
               {...field("connectivity")}
             />
             <Suggest label="Hub" options={members} hint="Spokes reach only this node." {...field("hub")} />

@@ -1,0 +1,173 @@
+"""A node's word changes only what is its own, and nothing that it says can block a revocation."""
+
+from collections import defaultdict
+from datetime import UTC, datetime
+
+import pytest
+
+from pqslice.common.errors import BadInput
+from pqslice.controller.protocol import Facts, Report, Trouble
+from pqslice.controller.server import allocation, duties, edits, ovn_chassis, rollback, seats, tokens, withdrawals
+from pqslice.controller.server.health import Assessor, Evidence, Presence
+from pqslice.controller.server.state import ONLY, Member, Meta, State
+from pqslice.controller.server.view import View
+from pqslice.controller.topology.model import Slice, Topology
+from pqslice.controller.topology.reader import read_topology
+from pqslice.controller.topology.writer import to_yaml
+from pqslice.ovs.ovn.network import Network
+from pqslice.pqc.messages import HIGHEST_COUNT
+
+NODES = {name: {"address": f"192.0.2.{number}"} for number, name in enumerate("abc", 1)}
+SERVER = tokens.Caller("server", "admin")
+
+
+def on(nodes, **keys):
+    return {"endpoints": {node: {"node": node, "port": "p"} for node in nodes}} | keys
+
+
+class Fabric:
+    def __init__(self, reported="abc", nodes=NODES, **slices):
+        members = {name: Member(fingerprint=name) for name in NODES}
+        self.state = State(meta={ONLY: Meta(format=2, deployment="d", servers=[])}, members=members)
+        for node in reported:
+            self.report(node)
+        self.change(edits.apply_topology, Topology(name="f", nodes=nodes, slices=slices), True, False)
+
+    def change(self, edit, *arguments):
+        edit(draft := self.state.draft(), *arguments)
+        allocation.settle(View(self.state), draft, {})
+        self.state = draft
+
+    def report(self, node, uplink_mtu=1500, **facts):
+        report = Report(
+            version="1", facts=Facts(backend="kernel", uplink="p0", uplink_mtu=uplink_mtu, mode="host", **facts)
+        )
+        earlier, self.state = View(self.state), self.state.draft()
+        duties._note_facts(self.state, {node: Presence(report, fingerprint=node)}, earlier, is_first=False)
+
+    @property
+    def mtu(self):
+        return View(self.state).mtu("red")
+
+    def warnings(self, **presences):
+        return {
+            each.code: each
+            for each in Assessor().assess(Evidence(View(self.state), presences, datetime.now(UTC))).warnings
+        }
+
+
+def test_a_slice_keeps_its_mtu_and_a_node_that_no_longer_fits_is_named():
+    fabric = Fabric(red=on("ab"))
+    for uplink in (9000, 68):
+        fabric.report("a", uplink)
+        fabric.report("b", 9000)
+        assert fabric.mtu == 1404
+    assert fabric.warnings()["mtu_too_large"].nodes == ["a"]
+
+
+def test_a_slice_that_came_before_its_nodes_takes_its_mtu_when_it_could_first_carry_traffic():
+    fabric = Fabric(reported="", red=on("abc"))
+    for node, uplink in [("a", 9000), ("b", 4000), ("c", 1500), ("b", 9000)]:
+        fabric.report(node, uplink)
+    assert fabric.mtu == 3904
+
+
+def test_a_narrower_node_is_refused_with_the_cure():
+    fabric = Fabric(red=on("ab"))
+    fabric.report("c", 1400)
+    with pytest.raises(BadInput, match="give the slice `mtu: 1304`"):
+        fabric.change(edits.put_slice, "red", Slice(**on("abc")), "file:f", False)
+    for keys in ({"mtu": 1304}, {}):
+        fabric.change(edits.put_slice, "red", Slice(**on("abc", **keys)), "file:f", False)
+        assert fabric.mtu == 1304
+
+
+@pytest.mark.parametrize("mtu", [None, 1404])
+def test_an_uplink_that_has_shrunk_refuses_only_what_asks_more_of_it(mtu):
+    clients = {"gateway": "a", "members": {"laptop": {"ip": "10.0.0.9/24"}}}
+    fabric = Fabric(red=on("abc", mtu=mtu, clients=clients))
+    fabric.change(seats.invite, "red", "laptop", 60)
+    fabric.report("a", 1300)
+    fabric.change(seats.revoke, "red", "laptop")
+    fabric.change(edits.demand_rekey, "red")
+    fabric.change(withdrawals.remove_node, "c", True)
+    with pytest.raises(BadInput, match="the uplink of a"):
+        fabric.change(edits.put_slice, "red", Slice(**on("ab", mtu=1408)), "file:f", False)
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_removing_a_hub_revokes_it_and_keeps_the_spokes_apart_in_their_slice(force):
+    red = on("abc", connectivity="hub", hub="a", clients={"gateway": "b", "members": {"laptop": {"ip": "10.0.0.9"}}})
+    red["endpoints"]["a"]["ip"] = "10.0.0.1/24"  # which gives the client its prefix length
+    fabric = Fabric(red=red)
+    fabric.change(withdrawals.remove_node, "a", force)
+    assert "a" not in fabric.state.members and ("a" in fabric.state.nodes) != force
+    for node in "bc":
+        (part,) = (intent := View(fabric.state).intent(node)).slices.values()
+        assert list(part.endpoints) == [node] and not part.tunnels and not intent.peers
+    assert ("no_hub" in fabric.warnings()) == force
+    assert read_topology(to_yaml(edits.export(fabric.state)).encode()).slices["red"].clients
+
+
+def network(**chassis):
+    south = defaultdict(dict)
+    for name, (hostname, address) in chassis.items():
+        south["Chassis"][name], south["Encap"][name] = (
+            {"name": name, "hostname": hostname},
+            {"chassis_name": name, "ip": address},
+        )
+    return Network(defaultdict(dict), south, "d")
+
+
+@pytest.mark.parametrize(
+    ("name", "hostname", "address", "declared", "owner"),
+    [
+        ("uuid", "host", "192.0.2.1", None, "a"),
+        ("uuid", "a.example.net", "10.0.0.1", None, "a"),
+        ("a", "host", "10.0.0.1", None, "a"),
+        ("uuid", "host", "10.0.0.1", "uuid", "a"),
+        ("uuid", "host", "10.0.0.1", None, None),
+    ],
+)
+def test_a_node_is_a_chassis_only_if_ovn_or_the_topology_agrees(name, hostname, address, declared, owner):
+    fabric = Fabric(nodes=NODES | {"a": NODES["a"] | {"chassis": declared}})
+    for claimant, expected in [("c", None), ("a", owner)]:
+        fabric.report(claimant, chassis=name)
+        ovn_chassis.note_proofs(network(**{name: (hostname, address)}), fabric.state)
+        assert ovn_chassis.nodes_by_chassis(fabric.state).get(name) == expected
+    ovn_chassis.note_proofs(network(), fabric.state)
+    assert ovn_chassis.nodes_by_chassis(fabric.state).get(name) == owner
+
+
+def seen(generation, revision, run=""):
+    return Report(version="1", seen=(generation, revision), seen_run=run)
+
+
+@pytest.mark.parametrize("lie", [(HIGHEST_COUNT, HIGHEST_COUNT), (1, (1 << 40) - 1), (1, 100)])
+def test_a_lie_about_its_revision_holds_back_only_the_liar_and_hides_no_rollback(lie):
+    state = Fabric().state
+    token = tokens.issue(state, "operator", "admin", None)
+    rollback.note_nodes_ahead(state, {"a": seen(*lie)}, SERVER, "")
+    assert [state.is_withheld_from(node) for node in "abc"] == [True, False, False] and tokens.authenticate(
+        state, token
+    )
+    rollback.confirm(state, [seen(*lie)])
+    assert state.head.generation == 2 and state.revision < 200
+    later = seen(2, state.revision + 1)
+    rollback.note_nodes_ahead(state, {"b": later, "c": later}, SERVER, "")
+    assert state.is_withheld_from("a") and state.tokens[tokens.id_of(token)].is_suspended
+
+
+def test_a_rollback_is_noticed_after_the_store_has_made_that_revision_again():
+    state = Fabric().state
+    rollback.start_run(state, state.revision)
+    run, saved = state.head.run, state.revision
+    rollback.start_run(state, saved)  # it was put back, and its server has started
+    state.advance(revision=saved + 5)
+    assert [rollback.is_ahead(state.head, seen(1, revision, run)) for revision in (saved, saved + 1)] == [False, True]
+    assert rollback.is_ahead(state.head, seen(1, saved + 1, "a-run-that-was-lost"))
+
+
+def test_a_node_cannot_raise_a_servers_warning():
+    report = Report(version="1", warnings=[Trouble(code="store_unconfirmed", message="confirm it")])
+    assert "store_unconfirmed" not in Fabric().warnings(a=Presence(report))
