@@ -34,8 +34,12 @@ def _once_known(view: View, name: str) -> int | None:
 def uplinks_to_fit(before: View, view: View, name: str) -> dict[str, int]:
     """The MTUs of those that a change newly asks something of. One that has shrunk since refuses no change."""
     earlier, record = before.state.slices.get(name), view.state.slices[name]
-    is_no_larger = earlier and earlier.id == record.id and view.mtu(name) <= before.mtu(name)
-    asked = set(record.spec.members) - set(earlier.spec.members if earlier and is_no_larger else ())
+    asked = set(record.spec.members)
+    if earlier and earlier.id == record.id and view.mtu(name) <= before.mtu(name):
+        old, new = before.topology.nodes, view.topology.nodes  # IPv6 has a longer header
+        asked -= {
+            node for node in asked & {*earlier.spec.members} if new[node].address.version <= old[node].address.version
+        }
     return {node: view.uplink_mtus[node] for node in asked if node in view.uplink_mtus}
 
 

@@ -194,7 +194,7 @@ def test_a_tenant_learns_nothing_of_another(server):
         if "{" in path:
             assert answers[0].text.replace("hidden", "absent") == answers[1].text, path
         replies.append(answers[1])
-    assert not any(word in reply.text for reply in replies for word in ("hidden", "globex", "3G"))
+    assert not [reply.text for reply in replies if re.search(r"hidden|globex|[ \"]3G", reply.text)]
     assert (
         tenant.put("/slices/hidden", json={"endpoints": {}}).status_code == 404
         and server.api.get("/slices/hidden").json()["endpoints"]

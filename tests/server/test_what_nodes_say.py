@@ -83,6 +83,14 @@ def test_a_narrower_node_is_refused_with_the_cure():
 
 
 @pytest.mark.parametrize("mtu", [None, 1404])
+def test_so_is_a_move_to_ipv6_that_leaves_less_room(mtu):
+    nodes = {name: {"address": f"2001:db8::{number}"} for number, name in enumerate(NODES, 1)}
+    moved = Topology(name="f", nodes=nodes, slices={"red": on("ab", mtu=mtu)})
+    with pytest.raises(BadInput, match="1384"):
+        Fabric(red=on("ab", mtu=mtu)).change(edits.apply_topology, moved, False, False)
+
+
+@pytest.mark.parametrize("mtu", [None, 1404])
 def test_an_uplink_that_has_shrunk_refuses_only_what_asks_more_of_it(mtu):
     clients = {"gateway": "a", "members": {"laptop": {"ip": "10.0.0.9/24"}}}
     fabric = Fabric(red=on("abc", mtu=mtu, clients=clients))

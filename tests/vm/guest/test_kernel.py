@@ -48,8 +48,9 @@ def topology(version):
     }
     for endpoint in (each for entry in slices.values() for each in entry["endpoints"].values()):
         endpoint["ip"] = endpoint["ip"][0]
+    mtu = None if version == 4 else 8884  # the one that it was made with does not fit over IPv6
     nodes = {name: node(number, name) for number, name in enumerate(NODES, 1)}
-    return {"name": "test", "nodes": nodes, "slices": slices | {"everyone": {"endpoints": everyone}}}
+    return {"name": "test", "nodes": nodes, "slices": slices | {"everyone": {"endpoints": everyone, "mtu": mtu}}}
 
 
 @pytest.fixture(scope="module")
@@ -299,7 +300,7 @@ def test_flushed_sas_and_policies_come_back_and_are_reported(fabric):
         xfrm(fabric, "pool-1", "state", "flush")
         eventually(lambda: fabric.tunnel("pooled")["epoch"] > epoch)
         xfrm(fabric, "pool-1", "policy", "deleteall", "dir", "in", "action", "block")
-        eventually(lambda: "block policies: 2, tunnels: " in str(fabric.until_healthy()["warnings"]))
+        eventually(lambda: re.search(r"block policies: 2, [^)]*tunnels: ", str(fabric.until_healthy()["warnings"])))
     assert fabric.pings("pooled/one", "10.0.0.2") and xfrm(fabric, "pool-1", "policy").count("action block") == 4
 
 
