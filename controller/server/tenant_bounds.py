@@ -116,5 +116,8 @@ def hold_to(
             problems.append(Problem(tuple(bound.path.split(".")), bound.refusal()))
         elif bound.if_silent == "fill in":
             given[bound.path] = bound.written
+    # An operator's setting that equals the default must not go back to following that.
+    inherited = {path: value for path, value in entry.settings().items() if path not in said}
+    given = {path: inherited[path] for path in inherited.keys() & operators_settings.keys() & _RELATIONS.keys()} | given
     settings = Defaults.model_validate(nested(said | given))
     return spec.model_copy(update={key: getattr(settings, key) for key in nested(given)}), problems

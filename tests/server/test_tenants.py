@@ -140,6 +140,11 @@ def test_it_cannot_lift_what_an_operator_set_on_a_slice(server):
     assert "an operator has set bandwidth.max" in refusal(acme.delete("/slices/given"))
 
 
+def test_it_cannot_make_an_operators_setting_follow_the_defaults(server):
+    server.api.put("/slices/given", json=on("p0", tenant="acme", security={"kem": "ML-KEM-1024"})).raise_for_status()
+    assert "security.kem" not in server.acme.put("/slices/given", json=on("p1")).json()["inherited"]
+
+
 def test_its_own_settings_are_its_own_until_an_operator_names_them(server):
     acme = server.acme
     acme.put("/slices/own", json=on("p0", bandwidth={"max": "1G"})).raise_for_status()
