@@ -4,23 +4,15 @@ from typing import Annotated
 
 import typer
 
-from pqslice.common.errors import BadInput, PqsliceError, printable
+from pqslice.common.errors import PqsliceError, printable
 from pqslice.controller.cli import views
 from pqslice.controller.cli.access import TokenOutput, UsableFor, ask_for_token
 from pqslice.controller.cli.observing import ByState
-from pqslice.controller.cli.output import Timeout, Wait, Yes, confirm, examples, say, server, show, table
+from pqslice.controller.cli.output import Timeout, Wait, Yes, confirm, entry_path, examples, say, server, show, table
 
 app = typer.Typer(name="node", help="A DPU or host that runs a controller.")
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
-
-
-def _path(name: str, *rest: str) -> str:
-    from pqslice.controller.client import path_of
-
-    if not name or "/" in name:
-        raise BadInput(f"`{printable(name)}` is not a node's name")
-    return path_of("nodes", name, *rest)
 
 
 @app.command("list", epilog=examples("pqslice node list --state down"))
@@ -34,7 +26,7 @@ def list_nodes(state: ByState = None) -> None:
 def show_node(name: Name) -> None:
     """Show a node, why it has the offload that it has, and its tunnels."""
     client = server()
-    node = client.get(_path(name))
+    node = client.get(entry_path("node", name))
 
     def for_people() -> None:
         table(["", ""], ([key.replace("_", " "), value] for key, value in node.items() if value != {}))
@@ -54,7 +46,7 @@ def token(
     output: TokenOutput = None,
 ) -> None:
     """Make a token with which one machine can join, once, under this name."""
-    ask_for_token(_path(name, "token"), expires_in, output, replace=replace)
+    ask_for_token(entry_path("node", name, "token"), expires_in, output, replace=replace)
 
 
 @app.command(epilog=examples("pqslice node remove dpu-c", "pqslice node remove dpu-c --force --yes --wait"))
@@ -71,7 +63,7 @@ def remove(
     """
     confirm(f"Remove {printable(name)} and every endpoint on it?", yes or not force)
     client = server()
-    reply = client.call("DELETE", _path(name), force=force, wait=wait * timeout)
+    reply = client.call("DELETE", entry_path("node", name), force=force, wait=wait * timeout)
     stays = any(node["name"] == name for node in client.items("/api/v1/nodes"))
     kept = f"Revoked the key of {name}. It stays in the topology while slices name it; --force takes it out of them."
     show({"name": name, "revoked": True, "removed": not stays}, kept if stays else f"Removed {name}.")

@@ -41,6 +41,15 @@ def server() -> "Client":
     return Client(find_login(invocation.url))
 
 
+def entry_path(kind: str, name: str, *rest: str) -> str:
+    """In the API, of one slice, node or tenant."""
+    from pqslice.controller.client import path_of
+
+    if not name or "/" in name:
+        raise BadInput(f"`{printable(name)}` is not a {kind}'s name")
+    return path_of(f"{kind}s", name, *rest)
+
+
 def examples(*commands: str) -> str:
     """For a command's epilog."""
     return "\b\nExamples:\n" + "\n".join(f"  {command}" for command in commands)

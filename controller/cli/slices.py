@@ -16,6 +16,7 @@ from pqslice.controller.cli.output import (
     Wait,
     Yes,
     ask_on_a_terminal,
+    entry_path,
     examples,
     progress,
     say,
@@ -46,14 +47,6 @@ Settings = Annotated[
 ]
 
 
-def _path(name: str, *rest: str) -> str:
-    from pqslice.controller.client import path_of
-
-    if not name or "/" in name:
-        raise BadInput(f"`{printable(name)}` is not a slice's name")
-    return path_of("slices", name, *rest)
-
-
 def _write(method: str, path: str, body: Any, done: str, wait: int, **query: Any) -> None:
     with progress("waiting for the nodes"):
         reply = server().call(method, path, body, wait=wait, **query)
@@ -76,7 +69,7 @@ def list_slices(tenant: ByTenant = None, node: ByNode = None, state: ByState = N
 def show_slice(name: Name) -> None:
     """Show a slice's settings, endpoints and tunnels."""
     client = server()
-    entry = client.get(_path(name))
+    entry = client.get(entry_path("slice", name))
 
     def for_people() -> None:
         from pqslice.controller.topology.writer import to_yaml
@@ -141,7 +134,7 @@ def update(
     """Change a slice while it runs. Keys that are not given stay as they are."""
     if not (body := bodies.build(file, settings, unset, endpoints)):
         raise BadInput("nothing to change; give --set, --unset, --endpoint or --file")
-    _write("PATCH", _path(name), body, "Updated", wait * timeout, dry_run=dry_run, adopt=adopt)
+    _write("PATCH", entry_path("slice", name), body, "Updated", wait * timeout, dry_run=dry_run, adopt=adopt)
 
 
 @app.command(epilog=examples("pqslice slice delete green --wait"))
@@ -156,7 +149,7 @@ def delete(
     """Delete a slice, with its flows and keys. On a terminal it asks first."""
     ask_on_a_terminal(f"Delete {printable(name)}?", yes or dry_run)
     with progress("waiting for the nodes"):
-        reply = server().call("DELETE", _path(name), wait=wait * timeout, dry_run=dry_run, adopt=adopt)
+        reply = server().call("DELETE", entry_path("slice", name), wait=wait * timeout, dry_run=dry_run, adopt=adopt)
     show(
         {"name": name, "deleted": not dry_run},
         "It would be deleted. Nothing was changed." if dry_run else f"Deleted {name}.",
@@ -177,7 +170,7 @@ def rekey(
     if every == (name is not None):
         raise BadInput("name one slice, or give --all")
     if name is not None:
-        _write("POST", _path(name, "rekey"), None, verb, wait * timeout)
+        _write("POST", entry_path("slice", name, "rekey"), None, verb, wait * timeout)
         return
     with progress("waiting for the nodes"):
         reply = server().call("POST", "/api/v1/rekey", wait=wait * timeout)

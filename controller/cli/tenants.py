@@ -14,6 +14,7 @@ from pqslice.controller.cli.output import (
     Wait,
     Yes,
     ask_on_a_terminal,
+    entry_path,
     examples,
     say,
     server,
@@ -34,14 +35,6 @@ Ports = Annotated[
 Settings = Annotated[
     list[str] | None, typer.Option("--set", "-s", metavar="KEY=VALUE", help="Any key, such as limits.slices=10.")
 ]
-
-
-def _path(name: str) -> str:
-    from pqslice.controller.client import path_of
-
-    if not name or "/" in name:
-        raise BadInput(f"`{printable(name)}` is not a tenant's name")
-    return path_of("tenants", name)
 
 
 def _with_ports(present: Any, granted: list[str] | None, withdrawn: list[str] | None = None) -> dict[str, Any]:
@@ -100,7 +93,7 @@ def show_tenant(name: Name) -> None:
     """Show a tenant's ports, limits and use."""
     from pqslice.controller.topology.writer import to_yaml
 
-    entry = server().get(_path(name))
+    entry = server().get(entry_path("tenant", name))
 
     def for_people() -> None:
         say(to_yaml({key: value for key, value in entry.items() if key != "use"}))
@@ -143,13 +136,15 @@ def update(
     """Change a tenant. Keys that are not given stay as they are."""
     body, client, etag = bodies.build(file, settings, unset), server(), ""
     if ports or withdrawn:
-        present = client.call("GET", _path(name))
+        present = client.call("GET", entry_path("tenant", name))
         etag = present.headers["ETag"]
         for node, granted in _with_ports(present.json()["ports"], ports, withdrawn).items():
             bodies.put(body, ["ports", node], granted or None)
     if not body:
         raise BadInput("nothing to change; give --set, --unset, --port, --withdraw or --file")
-    reply = client.call("PATCH", _path(name), body, etag=etag, wait=wait * timeout, dry_run=dry_run, adopt=adopt)
+    reply = client.call(
+        "PATCH", entry_path("tenant", name), body, etag=etag, wait=wait * timeout, dry_run=dry_run, adopt=adopt
+    )
     _report(reply, "Updated", dry_run)
 
 
@@ -165,8 +160,8 @@ def delete(
     """Revoke a tenant's tokens and clients, and take its slices off its ports. On a terminal it asks first."""
     ask_on_a_terminal(f"Delete {printable(name)}?", yes or dry_run)
     client = server()
-    left = client.get(_path(name))["use"]["slices"]
-    reply = client.call("DELETE", _path(name), wait=wait * timeout, dry_run=dry_run, adopt=adopt)
+    left = client.get(entry_path("tenant", name))["use"]["slices"]
+    reply = client.call("DELETE", entry_path("tenant", name), wait=wait * timeout, dry_run=dry_run, adopt=adopt)
     done = f"Deleted {name}." + f" Its slices stay; `pqslice slice list --tenant {name}` shows them." * bool(left)
     show({"name": name, "deleted": not dry_run}, "It would be deleted. Nothing was changed." if dry_run else done)
     _require_applied(reply)

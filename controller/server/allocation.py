@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from pqslice.common.derived import changed_keys
-from pqslice.common.errors import MOST_PROBLEMS, Clash, Problem
+from pqslice.common.errors import Clash, Problem
 from pqslice.controller.server import grants, mtus, seats, vfs
 from pqslice.controller.server.state import REVOKED, Hold, State
 from pqslice.controller.server.view import View
@@ -13,7 +13,7 @@ from pqslice.controller.topology import internal_subnets, policy
 from pqslice.controller.topology.admission import admit
 from pqslice.controller.topology.checks import KnownNames, check, check_slices, over_limits
 from pqslice.controller.topology.claims import Claims, usable_addresses
-from pqslice.controller.topology.reader import refusal
+from pqslice.controller.topology.reader import first_of, refusal
 from pqslice.dpu.backend import Address
 from pqslice.pqc.suite import Algorithms
 
@@ -100,7 +100,7 @@ def _follow_new_owners(before: View, draft: State) -> None:
 
 
 def _refuse(problems: Iterable[Problem]) -> None:
-    if found := list(itertools.islice(problems, MOST_PROBLEMS + 1)):
+    if found := first_of(problems):
         raise refusal(found)
 
 

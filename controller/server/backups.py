@@ -13,7 +13,7 @@ from pqslice.controller.protocol import Record
 from pqslice.controller.server import audit, rollback
 from pqslice.controller.server import state as records
 from pqslice.controller.server.state import State
-from pqslice.controller.server.tokens import Caller
+from pqslice.controller.server.tokens import ROOT
 from pqslice.controller.topology.model import Json
 from pqslice.pqc import certificates
 from pqslice.pqc.certificates import Authority
@@ -88,5 +88,5 @@ def for_a_new_store(saved: State, taken: datetime, root: Authority, advertise: s
     state.servers = {}
     state.update_head(rotation=None, servers=[advertise or saved.head.servers[0]])
     rollback.hold_back(state, f"the store was restored from a backup of {taken:%Y-%m-%d %H:%M} UTC")
-    audit.record(state, Caller("root", "admin"), "store.restore", f"{taken:%Y-%m-%dT%H:%M:%SZ}")
+    audit.record(state, ROOT, "store.restore", f"{taken:%Y-%m-%dT%H:%M:%SZ}")
     return state

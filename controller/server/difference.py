@@ -33,6 +33,8 @@ class Unreached(Record):
 
 
 def unreached(before: State, after: State) -> list[Unreached]:
+    if before.fabric == after.fabric:
+        return []
     old, new = before.shared.spec.defaults.settings(), after.shared.spec.defaults.settings()
     if not (paths := changed_keys(old, new)):
         return []

@@ -56,7 +56,7 @@ class Duties:
             return
         # Each report counts once. A server with an older one would otherwise undo what another stored.
         news = {name: each for name, each in service.presences.items() if each.report is not self._considered.get(name)}
-        reports = {name: each.report for name, each in news.items() if each.report}
+        reports = health.reports_of(news)
         if any(rollback.is_ahead(service.state.head, report) for report in reports.values()):
             own_token = self._deployment.admin_token_id
             await store.change(lambda draft: rollback.note_nodes_ahead(draft, reports, self._caller, own_token))

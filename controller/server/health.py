@@ -47,7 +47,11 @@ class Evidence:
 
     @property
     def reports(self) -> dict[str, Report]:
-        return {name: presence.report for name, presence in self.presences.items() if presence.report}
+        return reports_of(self.presences)
+
+
+def reports_of(presences: Mapping[str, Presence]) -> dict[str, Report]:
+    return {name: presence.report for name, presence in presences.items() if presence.report}
 
 
 class Assessor:

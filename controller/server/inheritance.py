@@ -1,7 +1,5 @@
 """A slice's reply fills in the settings that it inherits. Sending that back must not make them its own. Pure."""
 
-from typing import Any
-
 from pqslice.controller.topology.model import Defaults, Json, Slice
 from pqslice.controller.topology.section import leaves
 
@@ -12,14 +10,12 @@ def inherited(spec: Slice, defaults: Defaults) -> Json:
     return {path: value for path, value in spec.resolved(defaults).settings().items() if path not in stated}
 
 
-def own_part(body: Any, echoed: object, present: Json) -> Any:
+def own_part(body: Json, echoed: object, present: Json) -> Json:
     """The body without the values that a reply had filled in, and the sender has left as they were.
 
     `echoed` is the body's own `inherited`. A program that drops fields it does not know sends none. But its body has
     every setting that the slice inherits, `present`, which one that was written by hand does not.
     """
-    if not isinstance(body, dict):
-        return body
     if not isinstance(echoed, dict):
         settings = {key: value for key, value in body.items() if key in Defaults.model_fields}
         echoed = present if dict(leaves(settings)).keys() >= Defaults().settings().keys() else {}

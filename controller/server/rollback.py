@@ -39,7 +39,7 @@ def note_nodes_ahead(draft: State, reports: Mapping[str, Report], caller: Caller
     A server that merely lags behind its cluster cannot commit this, and finds nothing once it has caught up.
     """
     known = draft.nodes_ahead
-    new = [name for name in reports if name in draft.members.keys() - known and is_ahead(draft.head, reports[name])]
+    new = [name for name in (reports.keys() & draft.members.keys()) - set(known) if is_ahead(draft.head, reports[name])]
     if not new:
         return
     ahead = {name: draft.members[name].fingerprint for name in [*known, *new]}

@@ -33,6 +33,9 @@ class Caller:
         return self.tenant if self.role == "tenant" else None
 
 
+ROOT = Caller("root", "admin")  # on a server's own machine
+
+
 def new_secret(prefix: str = "pqs") -> Secret:
     return Secret(f"{prefix}_{secrets.token_hex(6)}_{secrets.token_urlsafe(32)}".encode())
 

@@ -52,7 +52,7 @@ def read_section(model: type[Model], data: Any, parsed: Document | None = None) 
 
 
 def refusal(problems: Iterable[Problem], parsed: Document | None = None, source: str = "") -> BadInput:
-    found = _first_of(problems)
+    found = first_of(problems)
     if parsed:
         found = [dataclasses.replace(problem, line=problem.line or parsed.line(problem.path)) for problem in found]
         found.sort(key=lambda problem: problem.line or 0)
@@ -64,14 +64,14 @@ def refusal(problems: Iterable[Problem], parsed: Document | None = None, source:
 
 def _check_all(topology: Topology) -> list[Problem]:
     resolved = topology.resolved()
-    problems = _first_of(itertools.chain(check(resolved), internal_subnets.check(resolved)))
+    problems = first_of(itertools.chain(check(resolved), internal_subnets.check(resolved)))
     if len(problems) > MOST_PROBLEMS or any(
         problem.path[0] != "slices" or len(problem.path) < 3 for problem in problems
     ):
         return problems
     unsound = {problem.path[1] for problem in problems}
     sound = {name: entry for name, entry in resolved.slices.items() if name not in unsound}
-    return problems + _first_of(admit(resolved.model_copy(update={"slices": sound})))
+    return problems + first_of(admit(resolved.model_copy(update={"slices": sound})))
 
 
 def _check_the_rest(root: Any, problems: list[Problem]) -> list[Problem]:
@@ -94,7 +94,7 @@ def _check_the_rest(root: Any, problems: list[Problem]) -> list[Problem]:
         return any(gone[: len(scope)] == scope for gone in removed)
 
     unreadable = [str(path[1]) for path in removed if path[0] == "nodes" and len(path) == 2]
-    return _first_of(found for found in check(topology.resolved(), unreadable) if not follows_from_removal(found.path))
+    return first_of(found for found in check(topology.resolved(), unreadable) if not follows_from_removal(found.path))
 
 
 def _present_part(data: Any, path: Path) -> Path:
@@ -121,9 +121,9 @@ def _validate(model: type[Model], data: Any) -> tuple[Model | None, list[Problem
     try:
         return model.model_validate(data), []
     except ValidationError as error:
-        return None, _first_of(mistakes.in_section(model, data, error))
+        return None, first_of(mistakes.in_section(model, data, error))
 
 
-def _first_of(problems: Iterable[Problem]) -> list[Problem]:
+def first_of(problems: Iterable[Problem]) -> list[Problem]:
     """One more than is shown, so that the refusal can say that there are more."""
     return list(itertools.islice(problems, MOST_PROBLEMS + 1))

@@ -15,12 +15,10 @@ from pqslice.controller.server.api.requests import Admin, Call, Operator, Option
 from pqslice.controller.server.api.shapes import Page
 from pqslice.controller.server.state import State
 from pqslice.controller.server.status import ServerStatus
-from pqslice.controller.topology.model import Json, Section
+from pqslice.controller.topology.model import Section
 from pqslice.controller.topology.reader import read_section
 
 router = APIRouter(tags=["Operations"])
-
-_NOT_YET: dict[int | str, Json] = {202: {"description": "Stored, but not in force when `wait` ran out"}}
 
 
 class CaStatus(Record):
@@ -41,7 +39,7 @@ class Rekeyed(Record):
     slices: int
 
 
-@router.post("/rekey", response_model=Rekeyed, responses=problems.documented(412, 503) | _NOT_YET)
+@router.post("/rekey", response_model=Rekeyed, responses=problems.documented(412, 503) | problems.NOT_YET)
 async def rekey_everything(call: Admin, options: Options) -> Response:
     """New keys for every tunnel. With `wait`, replies once all are up under them."""
 
@@ -74,7 +72,9 @@ async def list_servers(call: Operator, pages: Pages) -> Response:
     return pages.page(((server.address, server) for server in call.status.servers), as_json)
 
 
-@router.delete("/servers/{address}", status_code=204, responses=problems.documented(404, 409, 412, 503) | _NOT_YET)
+@router.delete(
+    "/servers/{address}", status_code=204, responses=problems.documented(404, 409, 412, 503) | problems.NOT_YET
+)
 async def remove_server(
     call: Admin, options: Options, address: Annotated[str, Path(examples=["192.0.2.12:7471"])]
 ) -> Response:
@@ -119,7 +119,7 @@ async def show_ca(call: Operator) -> Response:
 @router.put(
     "/ca",
     response_model=CaStatus,
-    responses=problems.documented(409, 412, 413, 503) | _NOT_YET,
+    responses=problems.documented(409, 412, 413, 503) | problems.NOT_YET,
     openapi_extra=body("CaChange", {"root": "-----BEGIN CERTIFICATE-----..."}),
 )
 async def change_ca(call: Admin, options: Options) -> Response:

@@ -27,6 +27,7 @@ from pqslice.common.errors import (
 from pqslice.controller.protocol import Record
 
 MEDIA_TYPE = "application/problem+json"
+NOT_YET: dict[int | str, dict[str, Any]] = {202: {"description": "Stored, but not in force when `wait` ran out"}}
 _STATUSES = {Forbidden: 403, NotFound: 404, Conflict: 409, Stale: 412, BadInput: 422}
 _MEANINGS = {
     401: "The token is missing, unknown or expired",

@@ -8,17 +8,14 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from pqslice.controller.protocol import Record, Report
-from pqslice.controller.server import backups, rollback, tokens
+from pqslice.controller.server import backups, health, rollback, tokens
 from pqslice.controller.server.api import problems
 from pqslice.controller.server.api.requests import Admin, Call, Options, as_json, body
 from pqslice.controller.server.api.shapes import Applied
 from pqslice.controller.server.backups import Backup
 from pqslice.controller.server.state import State
-from pqslice.controller.topology.model import Json
 
 router = APIRouter(tags=["Operations"])
-
-_NOT_YET: dict[int | str, Json] = {202: {"description": "Stored, but not in force when `wait` ran out"}}
 
 
 class Credential(Record):
@@ -43,7 +40,7 @@ async def back_up(call: Admin) -> Response:
 @router.post(
     "/restore",
     response_model=Applied,
-    responses=problems.documented(409, 412, 413, 503) | _NOT_YET,
+    responses=problems.documented(409, 412, 413, 503) | problems.NOT_YET,
     openapi_extra=body("Backup", {"pqslice_backup": 1, "taken": "2027-01-01T00:00:00Z", "sha256": "...", "store": {}}),
 )
 async def restore(call: Admin, options: Options) -> Response:
@@ -60,12 +57,8 @@ async def restore(call: Admin, options: Options) -> Response:
     return JSONResponse(applied.model_dump(mode="json"), 200 if await options.applied(call, outcome) else 202)
 
 
-def _reports(call: Call) -> dict[str, Report]:
-    return {name: each.report for name, each in call.service.presences.items() if each.report}
-
-
 def _review(call: Call) -> Review:
-    state, reports = call.service.state, _reports(call)
+    state, reports = call.service.state, health.reports_of(call.service.presences)
     if not state.needs_confirming:
         return Review(needs_confirming=False, credentials=[])
     found = [Credential(kind="node", name=name, remark=_of_node(call, name, reports)) for name in sorted(state.members)]
@@ -95,16 +88,18 @@ async def review_store(call: Admin) -> Response:
     return JSONResponse(as_json(_review(call)), headers={"ETag": f'"{call.service.state.revision}"'})
 
 
-@router.post("/store/confirm", response_model=Review, responses=problems.documented(412, 503) | _NOT_YET)
+@router.post("/store/confirm", response_model=Review, responses=problems.documented(412, 503) | problems.NOT_YET)
 async def confirm_store(call: Admin, options: Options) -> Response:
     """The nodes follow the store as it is now, and its credentials hold again. Replies with what was confirmed."""
 
     def edit(draft: State) -> Review:
         options.check_revision(draft)
-        rollback.confirm(draft, _reports(call).values())
+        rollback.confirm(draft, health.reports_of(call.service.presences).values())
         return _review(call)
 
     service = call.service
     outcome = await service.change(call.caller, "store.confirm", "store", edit, options.dry_run)
-    done = await options.settled(call, lambda: service.have_applied(_reports(call), outcome.state.revision))
+    done = await options.settled(
+        call, lambda: service.have_applied(health.reports_of(call.service.presences), outcome.state.revision)
+    )
     return JSONResponse(as_json(outcome.result), 200 if done else 202)

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from pqslice.common.errors import BadInput, Forbidden, Problem, Stale, Unauthenticated, Unavailable
 from pqslice.common.secret import Secret
 from pqslice.controller.server import tokens
+from pqslice.controller.server.api import problems
 from pqslice.controller.server.api.connections import Connection
 from pqslice.controller.server.api.shares import Shares
 from pqslice.controller.server.nodes import Nodes
@@ -33,7 +34,6 @@ LONGEST_WAIT = 3600
 BODY_TIMEOUT = 60
 SMALL_BODY = 64 << 10
 TENANTS_BODY, BYTES_PER_ENDPOINT = 256 << 10, 512  # a tenant may send the larger of the two
-ROOT = Caller("root", "admin")
 
 Item = TypeVar("Item")
 Stored = TypeVar("Stored")
@@ -83,6 +83,15 @@ class Call:
         if self.caller.role != "admin":
             limits = self.service.state.tenant(self.caller.tenant or "").limits
             self._shares.count(self.holder, limit, getattr(limits, limit))
+
+    async def change_entry(
+        self, entry: tuple[str, str], action: str, edit: Callable[[State], Item], dry_run: bool
+    ) -> Outcome[Item]:
+        """Of one slice or tenant, such as ("slices", "red"). Its refusals name fields as its body has them."""
+        try:
+            return await self.service.change(self.caller, action, entry[1], edit, dry_run)
+        except BadInput as error:
+            raise problems.about_one(error, entry, self.is_tenant) from None
 
     async def read(self, interpret: Callable[[Document], Item]) -> Item:
         """The body as YAML or JSON, whatever its Content-Type says. `interpret` runs in another thread."""
@@ -151,7 +160,7 @@ def _needs(*roles: Role) -> Any:
         if not await own.service.stored.until(lambda: not own.service.store.has_lost_changes, ELECTION_TIMEOUT):
             raise Unavailable("this server's store has yet to catch up; try again")
         is_root = connection.is_local and hmac.compare_digest(token.reveal(), own.root_token.reveal())
-        token_id, caller = (None, ROOT) if is_root else tokens.authenticate(own.service.state, token)
+        token_id, caller = (None, tokens.ROOT) if is_root else tokens.authenticate(own.service.state, token)
         if caller.role not in roles:
             raise Forbidden(f"this needs a token with the role {' or '.join(roles)}, and yours is {caller.role}")
         refuse_unknown_parameters(request)

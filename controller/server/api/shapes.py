@@ -1,10 +1,12 @@
 """The bodies of requests and replies, with the examples that the OpenAPI document shows."""
 
+from collections.abc import Collection
 from datetime import datetime
 from typing import Annotated, Any, Generic, TypeVar
 
 from pydantic import ConfigDict, Field, RootModel
 
+from pqslice.common.errors import BadInput, Problem
 from pqslice.controller.protocol import Record
 from pqslice.controller.server.difference import Change, Unreached
 from pqslice.controller.server.service import Outcome
@@ -14,6 +16,7 @@ from pqslice.controller.topology.model import Json, Section, Slice
 from pqslice.controller.topology.values import Duration, Name, choice
 
 Item = TypeVar("Item")
+Entry = TypeVar("Entry", bound=Section)
 
 ENDPOINT_EXAMPLE: Json = {"node": "dpu-a", "port": "pf0vf4", "ip": "10.4.0.1/24"}
 SLICE_EXAMPLE: Json = {
@@ -30,6 +33,19 @@ TOPOLOGY_EXAMPLE: Json = {
 }
 # Replies have these. A write ignores them, so that what was read can be sent back.
 READ_ONLY = ("id", "managed_by", "revision", "status", "plan", "inherited")
+
+
+def without_keys(body: Any, read_only: Collection[str]) -> Any:
+    return {key: value for key, value in body.items() if key not in read_only} if isinstance(body, dict) else body
+
+
+def without_name(model: type[Entry], given: Section, name: str) -> Entry:
+    """A body may repeat the name that its path has."""
+    declared = given.declared()
+    if (said := declared.pop("name", name)) != name:
+        kind = model.__name__.lower()
+        raise BadInput([Problem(("name",), f"is `{said}`, but the path says `{name}`; a {kind} cannot be renamed")])
+    return model.model_validate(declared)
 
 
 class Page(Record, Generic[Item]):

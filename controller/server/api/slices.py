@@ -20,6 +20,8 @@ from pqslice.controller.server.api.shapes import (
     SliceBody,
     SlicePlan,
     SliceReply,
+    without_keys,
+    without_name,
 )
 from pqslice.controller.server.service import Outcome
 from pqslice.controller.server.state import API, SliceRecord, State
@@ -70,8 +72,7 @@ def _writable(parsed: Document, inherited: Json | None = None) -> Any:
     """`inherited` is what the slice inherits now."""
     if not isinstance(root := parsed.root, dict):
         return root
-    own = {key: value for key, value in root.items() if key not in READ_ONLY}
-    return inheritance.own_part(own, root.get("inherited"), inherited or {})
+    return inheritance.own_part(without_keys(root, READ_ONLY), root.get("inherited"), inherited or {})
 
 
 def _inherited(state: State, record: SliceRecord | None) -> Json:
@@ -82,23 +83,6 @@ def _may_adopt(call: Call, options: WriteOptions, record: SliceRecord | None) ->
     if call.is_tenant and options.adopt and record and record.managed_by != API:
         raise Forbidden(f"it is managed by {record.managed_by}, and only an operator may take it over")
     return options.adopt
-
-
-def _without_name(given: NewSlice | SliceBody, name: str) -> Slice:
-    if given.name not in (None, name):
-        raise BadInput(
-            [Problem(("name",), f"is `{given.name}`, but the path says `{name}`; a slice cannot be renamed")]
-        )
-    return Slice.model_validate({key: value for key, value in given.declared().items() if key != "name"})
-
-
-async def _change(
-    call: Call, options: WriteOptions, action: str, name: str, edit: Callable[[State], bool]
-) -> Outcome[bool]:
-    try:
-        return await call.service.change(call.caller, action, name, edit, options.dry_run)
-    except BadInput as error:
-        raise problems.about_one(error, ("slices", name), call.is_tenant) from None
 
 
 async def _write(
@@ -123,7 +107,7 @@ async def _write(
         edits.put_slice(draft, name, spec, API, adopt, call.is_tenant, restated)
         return old is None
 
-    return await _finish(call, options, name, await _change(call, options, action, name, edit))
+    return await _finish(call, options, name, await call.change_entry(("slices", name), action, edit, options.dry_run))
 
 
 async def _finish(
@@ -176,7 +160,7 @@ async def create_slice(call: Writer, options: Options) -> Response:
     def make(draft: State) -> Slice:
         if given.name in draft.slices:
             raise Conflict([Clash(("name",), f"`{given.name}` is taken; choose another")])
-        return _without_name(given, given.name)
+        return without_name(Slice, given, given.name)
 
     return await _write(call, options, "slice.create", given.name, make)
 
@@ -200,7 +184,7 @@ async def replace_slice(
     """Creates it if it does not exist. A body that says the same as now changes nothing."""
     inherited = _inherited(call.service.state, call.service.state.slices.get(name))
     spec = await call.read(
-        lambda parsed: _without_name(read_section(SliceBody, _writable(parsed, inherited), parsed), name)
+        lambda parsed: without_name(Slice, read_section(SliceBody, _writable(parsed, inherited), parsed), name)
     )
 
     def make(draft: State) -> Slice:
@@ -225,7 +209,9 @@ async def patch_slice(call: Writer, options: Options, name: SliceName) -> Respon
 
     def patched(record: SliceRecord, parsed: Document) -> Slice:
         patch = _writable(parsed)
-        spec = _without_name(read_section(SliceBody, edits.merge_patch(record.spec.declared(), patch), parsed), name)
+        spec = without_name(
+            Slice, read_section(SliceBody, edits.merge_patch(record.spec.declared(), patch), parsed), name
+        )
         named[:] = spec.stated().keys() & dict(leaves(patch)).keys()
         return spec
 
@@ -245,7 +231,7 @@ async def delete_slice(call: Writer, options: Options, name: SliceName) -> Respo
         edits.delete_slice(draft, name, API, adopt)
         return False
 
-    return await _gone(call, options, await _change(call, options, "slice.delete", name, edit))
+    return await _gone(call, options, await call.change_entry(("slices", name), "slice.delete", edit, options.dry_run))
 
 
 @router.put(
@@ -284,7 +270,9 @@ async def delete_endpoint(
         edits.put_slice(draft, name, spec, API, _may_adopt(call, options, record), call.is_tenant)
         return False
 
-    return await _gone(call, options, await _change(call, options, "endpoint.delete", name, edit))
+    return await _gone(
+        call, options, await call.change_entry(("slices", name), "endpoint.delete", edit, options.dry_run)
+    )
 
 
 @router.post("/{name}/rekey", response_model=SliceReply, responses=_NOT_UP | problems.documented(404, 412, 503))
@@ -299,5 +287,5 @@ async def rekey_slice(call: Writer, options: Options, name: SliceName) -> Respon
     find(call, call.service.state, name)
     if not options.dry_run:
         call.count_against("rekeys_per_minute")
-    outcome = await _change(call, options, "slice.rekey", name, edit)
+    outcome = await call.change_entry(("slices", name), "slice.rekey", edit, options.dry_run)
     return await _finish(call, options, name, outcome, outcome.state.slices[name].rekey_demand)

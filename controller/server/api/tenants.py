@@ -2,20 +2,19 @@
 
 import hashlib
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Path, Response
 from fastapi.responses import JSONResponse
 from pydantic import ConfigDict, Field
 
-from pqslice.common.errors import BadInput, Clash, Conflict, NotFound, Problem, printable
+from pqslice.common.errors import Clash, Conflict, NotFound, printable
 from pqslice.controller.server import edits, grants
 from pqslice.controller.server.api import problems
 from pqslice.controller.server.api.requests import Admin, Call, Options, Pages, Reader, WriteOptions, body
-from pqslice.controller.server.api.shapes import Page
+from pqslice.controller.server.api.shapes import Page, without_keys, without_name
 from pqslice.controller.server.difference import Change
 from pqslice.controller.server.grants import Use
-from pqslice.controller.server.service import Outcome
 from pqslice.controller.server.state import API, State, TenantRecord
 from pqslice.controller.server.view import View
 from pqslice.controller.topology.document import Document
@@ -28,8 +27,7 @@ router = APIRouter(prefix="/tenants", tags=["Tenants"])
 TenantName = Annotated[str, Path(pattern=f"^{NAME}$", examples=["acme"])]
 EXAMPLE: Json = {"name": "acme", "ports": {"dpu-a": ["pf0vf4"]}, "limits": {"slices": 10, "guaranteed": "10G"}}
 _READ_ONLY = ("managed_by", "use", "changes")
-_NOT_YET: dict[int | str, Json] = {202: {"description": "Stored, but a node has yet to apply it"}}
-_WRITE = problems.documented(404, 409, 412, 413, 503) | _NOT_YET
+_WRITE = problems.documented(404, 409, 412, 413, 503) | problems.NOT_YET
 
 
 class NewTenant(Tenant):
@@ -68,26 +66,6 @@ def _reply(view: View, name: str, code: int = 200, **more: object) -> JSONRespon
     return JSONResponse(_show(name, record, grants.use_by_tenant(view, name)) | more, code, headers)
 
 
-def _writable(parsed: Document) -> Any:
-    root = parsed.root
-    return {key: value for key, value in root.items() if key not in _READ_ONLY} if isinstance(root, dict) else root
-
-
-def _without_name(given: NewTenant | TenantBody, name: str) -> Tenant:
-    if given.name not in (None, name):
-        raise BadInput([Problem(("name",), f"is `{given.name}`, but the path says `{name}`; it cannot be renamed")])
-    return Tenant.model_validate({key: value for key, value in given.declared().items() if key != "name"})
-
-
-async def _change(
-    call: Call, options: WriteOptions, action: str, name: str, edit: Callable[[State], bool]
-) -> Outcome[bool]:
-    try:
-        return await call.service.change(call.caller, action, name, edit, options.dry_run)
-    except BadInput as error:
-        raise problems.about_one(error, ("tenants", name), discreet=False) from None
-
-
 async def _write(
     call: Call, options: WriteOptions, action: str, name: str, make: Callable[[State], Tenant]
 ) -> JSONResponse:
@@ -97,7 +75,7 @@ async def _write(
         edits.put_tenant(draft, name, spec, API, options.adopt)
         return old is None
 
-    outcome = await _change(call, options, action, name, edit)
+    outcome = await call.change_entry(("tenants", name), action, edit, options.dry_run)
     code = (201 if outcome.result else 200) if await options.applied(call, outcome) else 202
     changes = [each.model_dump(mode="json") for each in outcome.changes]
     return _reply(View(outcome.state, call.service.view), name, code, changes=changes)
@@ -115,12 +93,12 @@ async def list_tenants(call: Reader, pages: Pages) -> Response:
     "", status_code=201, response_model=TenantReply, responses=_WRITE, openapi_extra=body("NewTenant", EXAMPLE)
 )
 async def create_tenant(call: Admin, options: Options) -> Response:
-    given = await call.read(lambda parsed: read_section(NewTenant, _writable(parsed), parsed))
+    given = await call.read(lambda parsed: read_section(NewTenant, without_keys(parsed.root, _READ_ONLY), parsed))
 
     def make(draft: State) -> Tenant:
         if given.name in draft.tenants:
             raise Conflict([Clash(("name",), f"`{given.name}` is taken; choose another")])
-        return _without_name(given, given.name)
+        return without_name(Tenant, given, given.name)
 
     return await _write(call, options, "tenant.create", given.name, make)
 
@@ -139,7 +117,11 @@ async def show_tenant(call: Reader, name: TenantName) -> Response:
 )
 async def replace_tenant(call: Admin, options: Options, name: TenantName) -> Response:
     """Creates it if it does not exist. Its slices leave each port that is no longer granted."""
-    spec = _without_name(await call.read(lambda parsed: read_section(TenantBody, _writable(parsed), parsed)), name)
+    spec = without_name(
+        Tenant,
+        await call.read(lambda parsed: read_section(TenantBody, without_keys(parsed.root, _READ_ONLY), parsed)),
+        name,
+    )
     return await _write(call, options, "tenant.replace", name, lambda _: spec)
 
 
@@ -153,14 +135,14 @@ async def patch_tenant(call: Admin, options: Options, name: TenantName) -> Respo
     """Its slices leave each port that is no longer granted."""
 
     def patched(record: TenantRecord, parsed: Document) -> Tenant:
-        merged = edits.merge_patch(record.spec.declared(), _writable(parsed))
-        return _without_name(read_section(TenantBody, merged, parsed), name)
+        merged = edits.merge_patch(record.spec.declared(), without_keys(parsed.root, _READ_ONLY))
+        return without_name(Tenant, read_section(TenantBody, merged, parsed), name)
 
     make = await call.read_patch(lambda state: _find(call, state, name), patched)
     return await _write(call, options, "tenant.patch", name, make)
 
 
-@router.delete("/{name}", status_code=204, responses=problems.documented(404, 409, 412, 503) | _NOT_YET)
+@router.delete("/{name}", status_code=204, responses=problems.documented(404, 409, 412, 503) | problems.NOT_YET)
 async def delete_tenant(call: Admin, options: Options, name: TenantName) -> Response:
     """Revokes its tokens and its clients, and takes its slices off its ports. The slices stay."""
 
@@ -169,5 +151,5 @@ async def delete_tenant(call: Admin, options: Options, name: TenantName) -> Resp
         edits.delete_tenant(draft, name, API, options.adopt)
         return False
 
-    outcome = await _change(call, options, "tenant.delete", name, edit)
+    outcome = await call.change_entry(("tenants", name), "tenant.delete", edit, options.dry_run)
     return Response(status_code=204 if await options.applied(call, outcome) else 202)
