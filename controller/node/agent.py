@@ -128,7 +128,6 @@ class Agent:
                     await asyncio.to_thread(self._disk.save, intent)
             if intent is not self.intent:
                 self._adopt(intent)
-                continue
             for kind, (record, _) in list(self._disk.unsaved.items()):
                 with contextlib.suppress(OSError):
                     if kind is not Intent:
