@@ -86,11 +86,6 @@ class Deployment:
     def advertised(self) -> str:
         return self._advertised_file.read_text()
 
-    @property
-    def admin_token_id(self) -> str:
-        """Of the one that `init` or `restore` left here, if it is still there."""
-        return tokens.id_of(Secret(self.admin_token_file.read_bytes())) if self.admin_token_file.exists() else ""
-
     def issuer(self) -> Identity:
         self.require()
         return Identity.load(self._issuer_file)

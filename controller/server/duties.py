@@ -58,8 +58,7 @@ class Duties:
         news = {name: each for name, each in service.presences.items() if each.report is not self._considered.get(name)}
         reports = health.reports_of(news)
         if any(rollback.is_ahead(service.state.head, report) for report in reports.values()):
-            own_token = self._deployment.admin_token_id
-            await store.change(lambda draft: rollback.note_nodes_ahead(draft, reports, self._caller, own_token))
+            await store.change(lambda draft: rollback.note_nodes_ahead(draft, reports, self._caller))
         await store.change(lambda draft: _note_facts(draft, news, service.view, is_first=not self._has_noted_facts))
         self._considered |= {name: each.report for name, each in news.items()}
         self._has_noted_facts = True

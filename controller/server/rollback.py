@@ -33,8 +33,8 @@ def is_ahead(head: Meta, report: Report) -> bool:
     return not is_forgotten and revision > head.earlier_runs.get(report.seen_run, 0)
 
 
-def note_nodes_ahead(draft: State, reports: Mapping[str, Report], caller: Caller, own_token: str) -> None:
-    """One node's word holds back only that node. That of most holds back the store, and all tokens but `own_token`.
+def note_nodes_ahead(draft: State, reports: Mapping[str, Report], caller: Caller) -> None:
+    """One node's word holds back only that node. That of most holds back the store, and all of its tokens.
 
     A server that merely lags behind its cluster cannot commit this, and finds nothing once it has caught up.
     """
@@ -45,8 +45,8 @@ def note_nodes_ahead(draft: State, reports: Mapping[str, Report], caller: Caller
     ahead = {name: draft.members[name].fingerprint for name in [*known, *new]}
     draft.update_head(nodes_ahead=ahead)
     audit.record(draft, caller, "store.rolled_back", ", ".join(sorted(new)[:10]))
-    if len(ahead) > max(1, len(draft.members) / 2) and not draft.head.in_doubt:
-        hold_back(draft, "most nodes have a later intent than the store", trusted=[own_token])
+    if len(ahead) > len(draft.members) / 2 and not draft.head.in_doubt:
+        hold_back(draft, "most nodes have a later intent than the store")
 
 
 def note_lost_changes(draft: State, valid_tokens: Collection[str] | None, caller: Caller) -> None:

@@ -155,15 +155,22 @@ def seen(generation, revision, run=""):
 def test_a_lie_about_its_revision_holds_back_only_the_liar_and_hides_no_rollback(lie):
     state = Fabric().state
     token = tokens.issue(state, "operator", "admin", None)
-    rollback.note_nodes_ahead(state, {"a": seen(*lie)}, SERVER, "")
+    rollback.note_nodes_ahead(state, {"a": seen(*lie)}, SERVER)
     assert [state.is_withheld_from(node) for node in "abc"] == [True, False, False] and tokens.authenticate(
         state, token
     )
     rollback.confirm(state, [seen(*lie)])
     assert state.head.generation == 2 and state.revision < 200
     later = seen(2, state.revision + 1)
-    rollback.note_nodes_ahead(state, {"b": later, "c": later}, SERVER, "")
+    rollback.note_nodes_ahead(state, {"b": later, "c": later}, SERVER)
     assert state.is_withheld_from("a") and state.tokens[tokens.id_of(token)].is_suspended
+
+
+def test_the_only_node_is_most_of_them():
+    state = Fabric().state
+    state.members, token = {"a": state.members["a"]}, tokens.issue(state, "revoked-since", "admin", None)
+    rollback.note_nodes_ahead(state, {"a": seen(1, state.revision + 1)}, SERVER)
+    assert state.tokens[tokens.id_of(token)].is_suspended
 
 
 def test_a_rollback_is_noticed_after_the_store_has_made_that_revision_again():

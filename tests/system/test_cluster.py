@@ -232,7 +232,7 @@ def test_a_server_from_an_old_backup_revives_nothing_until_it_is_confirmed(clust
 
 
 @pytest.mark.parametrize("put_back", ["store.db", "*"], ids=["its-file", "its-machine"])
-def test_nodes_follow_a_store_that_was_put_back_only_once_it_is_confirmed(cluster, put_back):
+def test_nodes_follow_a_store_that_was_put_back_only_once_it_is_confirmed(cluster, put_back, monkeypatch):
     leaver = cluster.cli("token", "create", "leaver", "--role=admin").stdout.strip()
     earlier = {file: file.read_bytes() for file in (cluster.system.home("@server") / "state/server").glob(put_back)}
     cluster.cli("token", "revoke", "leaver")
@@ -242,14 +242,21 @@ def test_nodes_follow_a_store_that_was_put_back_only_once_it_is_confirmed(cluste
     for file, content in earlier.items():
         file.write_bytes(content)
     cluster.lab.start("server", None)
+    home, first_admin = cluster.system.home("@server"), cluster.api
+    as_roots = {"Authorization": f"Bearer {(home / 'root.token').read_text()}"}
+    local = httpx.HTTPTransport(uds=str(home / "api.sock"))
+    monkeypatch.setattr(cluster, "api", httpx.Client(transport=local, base_url="http://x/api/v1", headers=as_roots))
     until_the_nodes_are_left_alone(cluster)
     eventually(lambda: cluster.client(leaver).get("/status").status_code == 401)
+    # Only the notes beside the file can tell that this one was not revoked too.
+    assert first_admin.get("/status").status_code == (200 if put_back == "store.db" else 401)
     for _ in range(5):  # its revision overtakes the nodes'
         cluster.api.post("/slices/red/rekey").raise_for_status()
-    assert saved_intents(cluster) == intents and "store.rolled_back" in cluster.cli("audit").stdout
+    assert saved_intents(cluster) == intents and "store.rolled_back" in as_root(cluster, "audit").stdout
     cluster.api.delete("/tokens/leaver")
     as_root(cluster, "store", "confirm", "--yes", "--wait")
     assert len(cluster.until_healthy()["tunnels"]) == 1 and "later" not in str(saved_intents(cluster))
+    assert first_admin.get("/status").is_success
 
 
 def test_a_damaged_store_is_not_served_and_the_nodes_go_on(cluster):
