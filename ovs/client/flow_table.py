@@ -12,11 +12,11 @@ from collections import Counter
 from collections.abc import AsyncIterator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from pqslice.common.errors import PqsliceError
 from pqslice.common.incremental import changed_keys, with_changes
-from pqslice.common.subprocesses import run_tool
+from pqslice.common.subprocesses import StandbyTool, run_tool
 from pqslice.ovs.pipeline.dhcp import MUTE_COOKIE
 from pqslice.ovs.pipeline.tables import FLOOD_GROUP_ACTION, FLOOD_GROUPS, MAX_TIMEOUT_SECONDS, Flow, Table
 
@@ -28,6 +28,8 @@ RENEW_SECONDS = 3600
 TIMEOUT_SLACK_SECONDS = 2
 # While ovs-vswitchd answers a request for flows, its slow path forwards nothing. So a large table is read in parts.
 MAX_FLOWS_PER_READ = 16_384
+
+_OFCTL = ("ovs-ofctl", "--protocols=OpenFlow14", "--no-names")
 
 # A line of `dump-flows`:
 #   cookie=0x9c1f, duration=5.2s, table=12, n_packets=3, n_bytes=294, hard_timeout=60, priority=100,ip actions=drop
@@ -112,6 +114,8 @@ class FlowTable:
 
     def __init__(self, management_socket: Path) -> None:
         self._target = f"unix:{management_socket}"
+        self._bundle_arguments = ("--bundle", "add-flows", self._target, "-")
+        self._standby = StandbyTool(*_OFCTL, *self._bundle_arguments)
         self._groups: FlowGroups = {}  # as last passed to `replace`, without the refused groups
         self._desired: dict[int, Flow] = {}  # the flows of those groups, by cookie
         self._fingerprints: dict[int, int] = {}  # by cookie, a hash of each desired flow as OVS prints it
@@ -127,6 +131,10 @@ class FlowTable:
 
     def __len__(self) -> int:
         return len(self._desired)
+
+    async def keep_ofctl_ready(self) -> NoReturn:
+        """While this runs, a change need not wait for `ovs-ofctl` to start."""
+        await self._standby.keep_ready()
 
     def drop_causes(self, cookies: Iterable[int]) -> list[str]:
         """The causes under which the flows with these cookies count their drops. Other flows are skipped."""
@@ -284,7 +292,8 @@ class FlowTable:
         if any(FLOOD_GROUP_ACTION in flow.actions for flow in additions.values()):
             await self._ofctl("--may-create", "mod-group", self._target, "-", lines=FLOOD_GROUPS)
         try:
-            await self._ofctl("--bundle", "add-flows", self._target, "-", lines=commands)
+            if not await self._standby.try_run("\n".join(commands)):
+                await self._ofctl(*self._bundle_arguments, lines=commands)
         except PqsliceError as error:
             message = str(error)
             cookie = _refused_cookie(message, commands)
@@ -312,7 +321,7 @@ class FlowTable:
                 self._fingerprints[cookie] = _fingerprint(line["table"] or "0", f"{line['match']} {line['actions']}")
 
     async def _ofctl(self, *arguments: str, lines: Sequence[str] = ()) -> str:
-        return await run_tool("ovs-ofctl", "--protocols=OpenFlow14", "--no-names", *arguments, stdin="\n".join(lines))
+        return await run_tool(*_OFCTL, *arguments, stdin="\n".join(lines))
 
 
 def changed_flows(before: FlowGroups, after: FlowGroups, names: Iterable[str]) -> ChangedFlows:

@@ -56,7 +56,7 @@ log = logging.getLogger(__name__)
 
 SECONDS_PER_EXCHANGE = 0.001  # roughly, on one core of a server
 SECONDS_PER_FIRST_PROBE = 0.0005
-MAX_PAUSE_SECONDS = 0.25  # the longest that the next pass waits for key exchanges to finish
+MAX_PAUSE_SECONDS = 0.25  # the longest that a pass waits for key exchanges that make no progress
 DRAIN_SECONDS = 0.5  # how long frames may stay queued under an ID after it is freed
 MIN_SECONDS_BETWEEN_BACKEND_EVENTS = 0.05
 
@@ -434,6 +434,7 @@ class Reconciler:
             self._run_passes(current_intent, on_snapshot),
             self._watch_backend(),
             self._switch.wait_until_disconnected(),
+            self._switch.keep_tools_ready(),
             self._keys.run_timers(),
             self._parts.channels.run(),
             self._parts.client_listener.run(),

@@ -6,6 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from pqslice.common.tasks import run_until_first_ends
 from pqslice.controller.agent.reconcile.apply import backends
@@ -104,6 +105,9 @@ class Switch:
     async def wait_until_disconnected(self) -> None:
         """Ends when the connection to ovsdb-server or to ovs-vswitchd breaks."""
         await run_until_first_ends(self.bridge.until_lost(), self.openflow.until_lost())
+
+    async def keep_tools_ready(self) -> NoReturn:
+        await self._flow_table.keep_ofctl_ready()
 
     async def stop_forwarding(self) -> None:
         """Stops all traffic, whether the classifier, a flow or a cached copy of a flow is forwarding it."""
