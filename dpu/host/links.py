@@ -29,10 +29,12 @@ from pyroute2.netlink.rtnl import (
     RTMGRP_LINK,
 )
 from pyroute2.netlink.rtnl.ifaddrmsg import IFA_F_NODAD, IFA_F_NOPREFIXROUTE, ifaddrmsg
-from pyroute2.netlink.rtnl.ifinfmsg import IFF_LOWER_UP, IFF_PROMISC, IFF_UP
 
 from pqslice.common.errors import PqsliceError
 from pqslice.dpu.backend import Address, Network
+from pqslice.dpu.host import link_messages
+from pqslice.dpu.host.link_messages import IFF_LOWER_UP, IFF_PROMISC, IFF_UP, LinkMessage
+from pqslice.dpu.host.rtnetlink import DumpInterrupted, Rtnetlink
 
 Interface = IPv4Interface | IPv6Interface
 
@@ -98,6 +100,9 @@ def _explain_failure(action: str) -> Iterator[None]:
     except NetlinkError as error:
         exception = InterfaceGone if error.code == errno.ENODEV else PqsliceError
         raise exception(f"cannot {action}: {error.args[-1]}") from None
+    except OSError as error:
+        exception = InterfaceGone if error.errno == errno.ENODEV else PqsliceError
+        raise exception(f"cannot {action}: {error.strerror}") from None
 
 
 def still_exists(index: int) -> bool:
@@ -115,8 +120,9 @@ class Links:
     The list is cached, and the kernel's netlink events show which part of the cache is out of date.
     """
 
-    def __init__(self, netlink: Any, events: socket.socket) -> None:
-        self._netlink = netlink
+    def __init__(self, netlink: Any, link_netlink: Rtnetlink, events: socket.socket) -> None:
+        self._netlink = netlink  # for addresses and routes
+        self._link_netlink = link_netlink
         self._events = events
         self._cached_links: dict[str, Link] | None = None  # None if the interfaces must be listed again
         self._stale_indexes: set[int] = set()  # the interfaces that have changed since they were last read
@@ -129,10 +135,13 @@ class Links:
     async def open(cls, changed: Callable[[], None] = lambda: None) -> AsyncIterator["Links"]:
         """Opens the netlink sockets. `changed` is called whenever an interface, an address or a route changes."""
         loop = asyncio.get_running_loop()
-        with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK) as events:
+        with (
+            socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK) as events,
+            contextlib.closing(Rtnetlink()) as link_netlink,
+        ):
             events.bind((0, _EVENT_GROUPS))
             async with AsyncIPRoute(groups=0, ext_ack=True) as netlink:
-                links = cls(netlink, events)
+                links = cls(netlink, link_netlink, events)
 
                 def on_readable() -> None:
                     links._process_events()
@@ -202,10 +211,10 @@ class Links:
         self._process_events()
         if self._stale_indexes and self._cached_links:
             with _explain_failure("list the interfaces"):
-                await self._read_stale_links()
+                self._cached_links = self._with_stale_links_read(self._cached_links)
         links = self._cached_links
         while links is None:
-            with _explain_failure("list the interfaces"), contextlib.suppress(NetlinkDumpInterrupted):
+            with _explain_failure("list the interfaces"), contextlib.suppress(NetlinkDumpInterrupted, DumpInterrupted):
                 # An event during the dump may set the cache back to None, and the result is then not cached.
                 self._stale_indexes = set()
                 self._cached_links = {}
@@ -214,48 +223,31 @@ class Links:
                     self._cached_links = links
         return links
 
-    async def _read_stale_links(self) -> None:
-        """Reads only the interfaces that have changed. Discards the cache if the change may affect others too."""
-        cached = self._cached_links or {}
+    def _with_stale_links_read(self, cached: dict[str, Link]) -> dict[str, Link] | None:
+        """Reads only the interfaces that have changed. Returns None if the change may affect others too."""
         stale = self._stale_indexes
         stale.update([link.index for link in cached.values() if link.peer in stale])  # the peer may have left
-        self._stale_indexes = set()
-        self._cached_links = {}  # as during a dump
         links = {link.index: link for link in cached.values()}
         masters = {link.master for link in cached.values()}
         names = {index: link.name for index, link in links.items()}
-        is_complete = False
-        try:
-            for index in sorted(stale):
-                old = links.pop(index, None)
-                message = await self._get_link(index)
-                name = message.get("IFLA_IFNAME") if message else None
-                if old and old.name != name and old.name in masters:
-                    return
-                if message is None:
-                    continue
-                master_index = message.get("IFLA_MASTER")
-                if master_index and (master_index not in names or master_index in stale):
-                    return
-                # Addresses have events of their own.
-                addresses = old.addresses if old else ()
-                our_addresses = old.our_addresses if old else frozenset()
-                links[index] = _parse_link(message, names, addresses, our_addresses)
-            is_complete = self._cached_links is not None
-        finally:
-            by_name = {link.name: link for link in links.values()}
-            # Two interfaces seem to have one name if they were renamed during the reads.
-            self._cached_links = by_name if is_complete and len(by_name) == len(links) else None
-
-    async def _get_link(self, index: int) -> Any:
-        """Returns the kernel's message about an interface, or None if the interface has gone."""
-        try:
-            (message,) = await self._netlink.link("get", index=index)
-        except NetlinkError as error:
-            if error.code != errno.ENODEV:
-                raise
-            return None
-        return message
+        for index in sorted(stale):
+            old = links.pop(index, None)
+            message = link_messages.get(self._link_netlink, index)
+            name = message.name if message else None
+            if old and old.name != name and old.name in masters:
+                return None
+            if message is None:
+                continue
+            if message.master_index and (message.master_index not in names or message.master_index in stale):
+                return None
+            # Addresses have events of their own.
+            addresses = old.addresses if old else ()
+            our_addresses = old.our_addresses if old else frozenset()
+            links[index] = _make_link(message, names, addresses, our_addresses)
+        self._stale_indexes = set()
+        by_name = {link.name: link for link in links.values()}
+        # Two interfaces seem to have one name if they were renamed during the reads.
+        return by_name if len(by_name) == len(links) else None
 
     async def _dump_links(self) -> dict[str, Link]:
         # Both are by interface index.
@@ -268,10 +260,10 @@ class Links:
             elif not _is_ipv6_link_local(address):
                 other_addresses[message["index"]].append(address)
 
-        messages = {message["index"]: message async for message in await self._netlink.link("dump")}
-        names = {index: message.get("IFLA_IFNAME") for index, message in messages.items()}
+        messages = {message.ifindex: message for message in link_messages.dump(self._link_netlink)}
+        names = {index: message.name for index, message in messages.items()}
         return {
-            names[index]: _parse_link(message, names, tuple(other_addresses[index]), frozenset(our_addresses[index]))
+            message.name: _make_link(message, names, tuple(other_addresses[index]), frozenset(our_addresses[index]))
             for index, message in messages.items()
         }
 
@@ -279,17 +271,16 @@ class Links:
         """Sets an interface's MTU, if one is given, and then sets the interface up or down."""
         if mtu and mtu != link.mtu:
             with _explain_failure(f"give {link.name} an MTU of {mtu}"):
-                await self._netlink.link("set", index=link.index, mtu=mtu)
+                link_messages.set_mtu(self._link_netlink, link.index, mtu)
         if up != link.up:
             state = "up" if up else "down"
             with _explain_failure(f"set {link.name} {state}"):
-                await self._netlink.link("set", index=link.index, state=state)
+                link_messages.set_flag(self._link_netlink, link.index, IFF_UP, is_on=up)
 
     async def set_promiscuous(self, link: Link, is_on: bool) -> None:
         if is_on != link.is_promiscuous:
-            flags = IFF_PROMISC if is_on else 0
             with _explain_failure(f"change {link.name}'s promiscuous mode"):
-                await self._netlink.link("set", index=link.index, flags=flags, change=IFF_PROMISC)
+                link_messages.set_flag(self._link_netlink, link.index, IFF_PROMISC, is_on=is_on)
 
     async def set_down(self, names: Iterable[str]) -> None:
         """Sets these interfaces down and ends their promiscuous mode. Interfaces that do not exist are skipped."""
@@ -403,27 +394,29 @@ class Links:
         return _NextHop(routes[0].get("RTA_OIF"), gateway)
 
 
-def _parse_link(
-    message: Any, names: Mapping[int, str], addresses: tuple[Interface, ...], our_addresses: frozenset[Interface]
+def _make_link(
+    message: LinkMessage,
+    names: Mapping[int, str],
+    addresses: tuple[Interface, ...],
+    our_addresses: frozenset[Interface],
 ) -> Link:
     """`names` has the other interfaces' names, by index."""
-    is_peer_in_this_namespace = message.get("IFLA_LINK_NETNSID") is None
     return Link(
-        name=message.get("IFLA_IFNAME"),
-        index=message["index"],
-        mtu=message.get("IFLA_MTU"),
-        up=bool(message["flags"] & IFF_UP),
-        mac=message.get("IFLA_ADDRESS") or "",
-        master=names.get(message.get("IFLA_MASTER"), ""),
-        switch_id=str(message.get("IFLA_PHYS_SWITCH_ID") or ""),
-        port_name=message.get("IFLA_PHYS_PORT_NAME") or "",
-        pci_address=message.get("IFLA_PARENT_DEV_NAME") or "",
+        name=message.name,
+        index=message.ifindex,
+        mtu=message.mtu,
+        up=bool(message.flags & IFF_UP),
+        mac=message.mac,
+        master=names.get(message.master_index, ""),
+        switch_id=message.switch_id,
+        port_name=message.port_name,
+        pci_address=message.pci_address,
         addresses=addresses,
         our_addresses=our_addresses,
-        kind=message.get(("IFLA_LINKINFO", "IFLA_INFO_KIND")) or "",
-        peer=message.get("IFLA_LINK") if is_peer_in_this_namespace else None,
-        has_carrier=bool(message["flags"] & IFF_LOWER_UP),
-        is_promiscuous=bool(message["flags"] & IFF_PROMISC),
+        kind=message.kind,
+        peer=message.peer,
+        has_carrier=bool(message.flags & IFF_LOWER_UP),
+        is_promiscuous=bool(message.flags & IFF_PROMISC),
     )
 
 

@@ -2,13 +2,15 @@
 
 import asyncio
 import dataclasses
+import json
 import random
 import subprocess
 
 import pytest
 
+from pqslice.common.errors import PqsliceError
 from pqslice.common.namespaces import run_in_namespace
-from pqslice.dpu.host.links import Links
+from pqslice.dpu.host.links import InterfaceGone, Links
 from pqslice.dpu.host.tc_filters import Purpose, TcFilters, redirect_filter
 
 pytestmark = pytest.mark.system
@@ -53,6 +55,40 @@ def test_the_cache_equals_a_fresh_listing_after_any_changes():
                 ip([random_command(dice) for _ in range(dice.randint(1, 4))])
                 async with Links.open() as fresh:
                     assert without_carriers(await cached.list_links()) == without_carriers(await fresh.list_links())
+
+    run_in_namespace(None, lambda: asyncio.run(scenario()))
+
+
+def test_interfaces_are_read_as_iproute2_reads_them():
+    async def scenario():
+        dice = random.Random(1)
+        ip([random_command(dice) for _ in range(60)])
+        ip([f"link add many{number} type veth peer name other{number}" for number in range(100)])
+        async with Links.open() as links:
+            ours = await links.list_links()
+        theirs = json.loads(subprocess.check_output(["ip", "-json", "-details", "link"]))
+        assert list(ours) == [entry["ifname"] for entry in theirs]
+        names = {link.index: name for name, link in ours.items()}
+        for link, entry in zip(ours.values(), theirs, strict=True):
+            assert (link.index, link.mtu, link.mac) == (entry["ifindex"], entry["mtu"], entry["address"])
+            assert (link.up, link.is_promiscuous) == ("UP" in entry["flags"], "PROMISC" in entry["flags"])
+            assert link.kind == entry.get("linkinfo", {}).get("info_kind", "")
+            assert link.master == entry.get("master", "")
+            assert names.get(link.peer) == entry.get("link")
+
+    run_in_namespace(None, lambda: asyncio.run(scenario()))
+
+
+def test_a_refused_change_has_the_kernels_explanation():
+    async def scenario():
+        ip(["link add one type veth peer name two"])
+        async with Links.open() as links:
+            link = (await links.list_links())["one"]
+            with pytest.raises(PqsliceError, match="cannot give one an MTU of 99999: mtu greater than device maximum"):
+                await links.configure(link, up=True, mtu=99999)
+            ip(["link delete one"])
+            with pytest.raises(InterfaceGone):
+                await links.configure(link, up=True)
 
     run_in_namespace(None, lambda: asyncio.run(scenario()))
 
