@@ -1,6 +1,6 @@
 """Manages nftables tables that only pqslice uses. They stay in force while OVS and the controller are not running.
 
-Drift is detected by comparing the text of `nft list table` with the text that it printed just after our last change.
+Drift is detected by comparing the text of `nft list table` with the text that it prints just after a load.
 The text is never parsed. `nft --json` is not used, because older releases of nft, such as those in Ubuntu 22.04 and
 Debian 12, read freed memory and print broken JSON when they list a table that someone has made dormant.
 """
@@ -23,7 +23,7 @@ class NftablesTables:
     def __init__(self, *tables: str) -> None:
         self._tables = tables
         self._applied_lines: Sequence[str] | None = None  # None if the tables may differ from what was last applied
-        self._listings: dict[str, str] = {}  # by table, as listed just after the last change
+        self._intact_listings: list[str] | None = None  # None until the first check for drift after a change
 
     async def replace(self, lines: Sequence[str] = ()) -> None:
         """Replaces the content of all the tables in one atomic step.
@@ -35,7 +35,7 @@ class NftablesTables:
         log.debug("replacing nftables tables", extra={"tables": ", ".join(self._tables), "commands": len(lines)})
         self._applied_lines = None
         await self._load(lines)
-        self._listings = {table: await _list_table(table) for table in self._tables_used_by(lines)}
+        self._intact_listings = None
         self._applied_lines = lines
 
     async def check(self, lines: Sequence[str]) -> None:
@@ -64,13 +64,22 @@ class NftablesTables:
 
         If so, the next `replace` restores the tables.
         """
-        if self._applied_lines is None:
+        lines = self._applied_lines
+        if not lines:
             return False
-        for table, listing in self._listings.items():
-            if not listing or listing != await _list_table(table):
-                self._applied_lines = None
-                return True
+        self._applied_lines = None
+        listings = await self._list(lines)
+        if self._intact_listings is None:
+            # A new port waits for `replace`, so that lists nothing. Loading the same lines again shows what is right.
+            await self._load(lines)
+            self._intact_listings = await self._list(lines)
+        if not all(listings) or listings != self._intact_listings:
+            return True
+        self._applied_lines = lines
         return False
+
+    async def _list(self, lines: Sequence[str]) -> list[str]:
+        return [await _list_table(table) for table in self._tables_used_by(lines)]
 
 
 def _is_mentioned(table: str, lines: Sequence[str]) -> bool:

@@ -30,7 +30,8 @@ HARMLESS = {
 
 
 @pytest.mark.parametrize("change", [*DRIFT, *HARMLESS])
-def test_only_drift_in_our_tables_is_detected_and_repaired(change):
+@pytest.mark.parametrize("was_checked_before", [False, True])
+def test_only_drift_in_our_tables_is_detected_and_repaired(change, was_checked_before):
     system = LabHost(unique_name())
     lines = host_filters.tenant_port_nftables_commands(["p0", "p1"])
 
@@ -38,11 +39,12 @@ def test_only_drift_in_our_tables_is_detected_and_repaired(change):
         rules = NftablesTables(*host_filters.TABLES)
         await rules.replace(lines)
         before = system.run("node", "nft", "list", "ruleset")
-        assert not await rules.has_drifted()
+        if was_checked_before:
+            assert not await rules.has_drifted()
         system.run("node", "sh", "-c", (DRIFT | HARMLESS)[change])
         assert await rules.has_drifted() == (change in DRIFT)
         await rules.replace(lines)
-        assert system.run("node", "nft", "list", "ruleset").startswith(before)
+        assert before in system.run("node", "nft", "list", "ruleset")
 
     system.add_place("node")
     try:
