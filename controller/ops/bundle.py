@@ -33,7 +33,7 @@ from pqslice.controller.runtime.state_directory import (
     StateDirectory,
     TenantPorts,
 )
-from pqslice.dpu.userspace.engine_backend import EngineControl
+from pqslice.dpu.userspace.engine_control import EngineControl
 from pqslice.ovs.client.bridge import BRIDGE
 
 MAX_LOG_BYTES = 4 << 20

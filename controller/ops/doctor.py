@@ -26,7 +26,7 @@ from pqslice.dpu.fast_path import classifier
 from pqslice.dpu.host import tc_filters
 from pqslice.dpu.host.links import Links, find_uplink
 from pqslice.dpu.nic.machine import Machine
-from pqslice.dpu.userspace.engine_backend import EngineControl
+from pqslice.dpu.userspace.engine_control import EngineControl
 from pqslice.dpu.xfrm.kernel_support import find_kernel_problem
 from pqslice.ovs.client.bridge import Bridge
 from pqslice.pqc.primitives import hybrid

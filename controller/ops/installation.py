@@ -19,7 +19,7 @@ from pqslice.controller.ops.systemd_units import Role
 from pqslice.controller.runtime import gateway_report_file, requirements
 from pqslice.controller.runtime.settings import Settings
 from pqslice.controller.runtime.state_directory import StateDirectory
-from pqslice.dpu.userspace.engine_backend import EngineControl
+from pqslice.dpu.userspace.engine_control import EngineControl
 from pqslice.ovs.client.bridge import BRIDGE
 
 log = logging.getLogger(__name__)

@@ -1,18 +1,12 @@
-"""The `engine` backend, and its connection to the engine's control socket."""
+"""The `engine` backend, which encrypts in pqslice's own userspace process."""
 
 import asyncio
 import contextlib
 import functools
-import json
-import logging
 from collections.abc import Collection
 from ipaddress import ip_address
-from pathlib import Path
-from typing import Any, NamedTuple
 
-from pqslice.common.errors import describe_error
 from pqslice.common.secret import Secret
-from pqslice.common.silence import silence_timeout
 from pqslice.dpu.backend import (
     TAGS,
     TAGS_PER_BLOCK,
@@ -28,87 +22,13 @@ from pqslice.dpu.backend import (
     TunnelRoute,
     TunnelState,
 )
+from pqslice.dpu.userspace.engine_control import EngineControl
 from pqslice.dpu.userspace.engine_program import installed_engine_version
 from pqslice.dpu.userspace.engine_replies import DumpedSa, DumpedTunnel, DumpReply, HelloReply
 from pqslice.dpu.userspace.trunks import ROAMING_TRUNKS, TRUNKS, trunk_name, trunk_number
 
-log = logging.getLogger(__name__)
-
 PROTOCOL_VERSION = 1
-REPLY_TIMEOUT_SECONDS = 10
-_MAX_REPLY_BYTES = 64 << 20
 _RECONNECT_DELAY_SECONDS = 0.2
-# These are sent about once a second and change nothing, so they are left out of the debug log.
-_READ_BACK_REQUESTS = frozenset({"hello", "attach", "attach_roaming", "attach_trunk", "hold", "dump"})
-
-
-class _Connection(NamedTuple):
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
-
-
-class EngineControl:
-    """A client of the engine's control socket. It connects on first use, and again after an error.
-
-    Each request and each reply is one line of JSON. Concurrent requests are sent together, without waiting for each
-    other's replies. The engine replies in the order of the requests.
-    """
-
-    def __init__(self, run_dir: Path) -> None:
-        self.socket = run_dir / "engine.sock"
-        self._connection: _Connection | None = None
-        self._connect_lock = asyncio.Lock()
-        # Callers get this lock in the order in which they ask for it, which is the order of their requests. So each
-        # caller reads its own reply.
-        self._reply_lock = asyncio.Lock()
-        self._unsent: list[bytes] = []
-
-    def close(self) -> None:
-        """Closes the connection. Requests that are in progress fail."""
-        if self._connection:
-            self._connection.writer.close()
-        self._connection = None
-        self._unsent = []
-
-    async def request(self, request: str, **arguments: object) -> Any:
-        """Sends one request, and returns the content of the reply. Raises `BackendError` if the request fails."""
-        if request not in _READ_BACK_REQUESTS:
-            # The arguments may hold a key, so they must not be logged.
-            log.debug("sending a request to the engine", extra={"request": request})
-        connection = self._connection
-        try:
-            async with silence_timeout(REPLY_TIMEOUT_SECONDS):
-                if connection is None:
-                    connection = await self._connect()
-                self._unsent.append(json.dumps({request: arguments}).encode() + b"\n")
-                reply = await self._send_and_read_reply(connection)
-        except (OSError, EOFError, asyncio.CancelledError) as error:
-            if connection is self._connection:
-                self.close()  # otherwise the next request would get this request's reply
-            if isinstance(error, asyncio.CancelledError):
-                raise
-            cause = "it stopped" if isinstance(error, EOFError) else describe_error(error)
-            raise BackendError(f"the engine does not answer at {self.socket} ({cause}); start pqslice-engine") from None
-        if "error" in reply:
-            raise BackendError(f"the engine refused: {reply['error']}")
-        return reply["ok"]
-
-    async def _send_and_read_reply(self, connection: _Connection) -> Any:
-        async with self._reply_lock:
-            if self._unsent:
-                await asyncio.sleep(0)  # lets other tasks add their requests, so that all go in one write
-            if connection is not self._connection:
-                raise EOFError
-            connection.writer.write(b"".join(self._unsent))
-            self._unsent = []
-            return json.loads(await connection.reader.readuntil())
-
-    async def _connect(self) -> _Connection:
-        async with self._connect_lock:
-            if self._connection is None:
-                reader, writer = await asyncio.open_unix_connection(self.socket, limit=_MAX_REPLY_BYTES)
-                self._connection = _Connection(reader, writer)
-            return self._connection
 
 
 class EngineBackend:

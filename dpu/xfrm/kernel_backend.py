@@ -32,7 +32,7 @@ from pqslice.dpu.backend import (
     TunnelRoute,
     TunnelState,
 )
-from pqslice.dpu.userspace.engine_backend import EngineControl
+from pqslice.dpu.userspace.engine_control import EngineControl
 from pqslice.dpu.xfrm import kernel_support, plan
 from pqslice.dpu.xfrm.netlink_client import KernelRefusal, Xfrm
 from pqslice.dpu.xfrm.objects import Policy, State

@@ -19,7 +19,7 @@ from pqslice.common.secret import Secret
 from pqslice.controller.edge_client import enrolment
 from pqslice.controller.protocol.join_tokens import ClientToken
 from pqslice.controller.protocol.server_messages import Enrol
-from pqslice.dpu.userspace.engine_backend import EngineControl
+from pqslice.dpu.userspace.engine_control import EngineControl
 from pqslice.lab.wiring import SERVER_ADDRESS
 from pqslice.pqc.pki.credentials import PrivateKeys
 from pqslice.pqc.pki.identity import Identity

@@ -13,7 +13,7 @@ from typing import NoReturn
 from pqslice.common.errors import PqsliceError
 from pqslice.controller.protocol.report import Condition
 from pqslice.controller.protocol.warning_codes import WarningCode
-from pqslice.dpu.userspace.engine_backend import EngineControl
+from pqslice.dpu.userspace.engine_control import EngineControl
 from pqslice.ovs.client.openflow import OpenFlow
 
 SECONDS_BETWEEN_QUESTIONS = 1

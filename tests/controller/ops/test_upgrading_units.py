@@ -14,7 +14,7 @@ from pqslice.controller.ops import installation, installed_units, package_hooks,
 from pqslice.controller.ops.systemd_units import CONTROLLER, ENGINE, GATEWAY, GUARD, SERVER
 from pqslice.controller.runtime.settings import Settings
 from pqslice.controller.runtime.state_directory import SavedGeneveFilters, StateDirectory, TenantPorts
-from pqslice.dpu.userspace.engine_backend import EngineControl
+from pqslice.dpu.userspace.engine_control import EngineControl
 from pqslice.ovs.ovn.geneve_filter import GeneveFilter
 
 

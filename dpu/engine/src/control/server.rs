@@ -174,9 +174,12 @@ impl Server {
             }
             filled += count;
 
+            // The replies to all requests in the buffer go out in one write, so the client wakes only once.
+            let mut replies = String::new();
             while let Some(line_len) = buffer[..filled].iter().position(|&byte| byte == b'\n') {
                 let line = &buffer[..line_len];
                 if line == handover::REQUEST {
+                    stream.write_all(replies.as_bytes())?;
                     return Ok(ConnectionState::HandoverRequested);
                 }
                 let reply = match requests::handle(&self.engine, line) {
@@ -185,8 +188,9 @@ impl Server {
                 };
                 wipe_stack();
                 filled = discard_front(&mut buffer[..filled], line_len + 1);
-                stream.write_all(format!("{reply}\n").as_bytes())?;
+                replies += &format!("{reply}\n");
             }
+            stream.write_all(replies.as_bytes())?;
             if filled == 0 {
                 return Ok(ConnectionState::Idle);
             }
