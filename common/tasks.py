@@ -1,10 +1,9 @@
 """Retries asyncio tasks, and runs several of them together."""
 
 import asyncio
-import contextlib
 import logging
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, NoReturn
 
 from pqslice.common.errors import Fatal, PqsliceError, describe_error
@@ -47,23 +46,20 @@ async def retry_forever(
         await asyncio.sleep(delay * random.uniform(0.5, 1))
 
 
-@contextlib.asynccontextmanager
-async def _as_tasks(jobs: Sequence[Coroutine[Any, Any, object]]) -> AsyncIterator[list[asyncio.Task[object]]]:
-    """Starts a task for each job. When the block ends, cancels the tasks and waits for them."""
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        yield tasks
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+async def _cancel_and_wait(tasks: Sequence[asyncio.Task[object]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def run_until_first_ends(*jobs: Coroutine[Any, Any, object]) -> None:
     """Runs the jobs until one ends, then cancels the rest. If that job failed, raises its exception."""
-    async with _as_tasks(jobs) as tasks:
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
+    finally:
+        await _cancel_and_wait(tasks)
 
 
 async def run_concurrently(jobs: Sequence[Coroutine[Any, Any, object]]) -> None:
@@ -71,5 +67,9 @@ async def run_concurrently(jobs: Sequence[Coroutine[Any, Any, object]]) -> None:
     if len(jobs) == 1:
         await jobs[0]
         return
-    async with _as_tasks(jobs) as tasks:
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
         await asyncio.gather(*tasks)
+    except BaseException:
+        await _cancel_and_wait(tasks)
+        raise

@@ -450,11 +450,19 @@ class KeyManager:
             except BackendError as error:
                 failures[slice_id or ""] = str(error)
 
-        await run_in_batches(list(actions_by_slice), perform_in_order)
+        # A task for each slice is worth its cost only if the slice waits for the backend.
+        waiting = dict.fromkeys(action.slice for action in actions if not isinstance(action, Send | Completed))
+        for slice_id in actions_by_slice:
+            if slice_id not in waiting:
+                await perform_in_order(slice_id)
+        await run_in_batches(list(waiting), perform_in_order)
         if failures:
             await self._recover(peer, failures, outbox)
         if channel := self._channels.get(peer):
             channel.send(*outbox)
+        # Only now, because the pass that this wakes would keep the messages from the peer for as long as it compiles.
+        if any(isinstance(action, Completed) and action.slice not in failures for action in actions):
+            self._pending.record_finished_exchange()
         self._schedule(peer)
 
     async def _recover(self, peer: str, failures: Mapping[str, str], outbox: list[bytes]) -> None:
@@ -525,7 +533,6 @@ class KeyManager:
         if not self._keying(tunnel_id).needs_keys:
             self._pending.discard(tunnel_id)
         self._changed_slices.add(tunnel_id.slice)
-        self._pending.record_finished_exchange()
 
     # Logging
 

@@ -9,6 +9,7 @@ from pqslice.controller.keying.tunnel_spec import TunnelId
 
 # The exchanges count as stalled when none has finished for this long.
 STALL_SECONDS = 0.3
+MAX_EXTENSIONS = 3
 
 
 class PendingKeys:
@@ -44,9 +45,16 @@ class PendingKeys:
     async def wait(self, connected_peers: Container[str], timeout: float) -> bool:
         """Waits until the tunnels that were added since the last call have keys. Returns whether there were any.
 
-        Without a channel to its peer no exchange can start, so such a tunnel is not waited for.
+        Without a channel to its peer no exchange can start, so such a tunnel is not waited for. While the exchanges
+        are making progress, the wait is extended by `timeout` a few times.
         """
         awaited = {tunnel_id for tunnel_id in self._not_yet_awaited if tunnel_id.peer in connected_peers}
         self._not_yet_awaited = set()
-        await self._exchange_finished.wait_until(lambda: awaited.isdisjoint(self._pending), timeout)
+        remaining = awaited
+        for _ in range(1 + MAX_EXTENSIONS):
+            await self._exchange_finished.wait_until(lambda: awaited.isdisjoint(self._pending), timeout)
+            still_pending = awaited & self._pending
+            if not still_pending or len(still_pending) == len(remaining):
+                break
+            remaining = still_pending
         return bool(awaited)

@@ -201,11 +201,13 @@ class KeyExchange:
         return self._alarms.earliest
 
     def handle_time(self, now: float) -> list[Action]:
-        """Runs the timers that are due, and starts as many queued exchanges as the limit allows."""
+        """Runs the timers that are due, and starts as many queued exchanges as the limits allow."""
         actions: list[Action] = []
         while (slice_id := self._alarms.pop_due(now)) is not None:
             actions += self._on_alarm(slice_id, self.tunnels[slice_id], now)
-        while self._can_start_queued_exchange():
+        for _ in range(limits.MAX_OFFERS_AT_ONCE):
+            if not self._can_start_queued_exchange():
+                break
             slice_id = next(iter(self._offer_queue))
             del self._offer_queue[slice_id]
             actions.append(self._start_exchange(slice_id, self.tunnels[slice_id], now))

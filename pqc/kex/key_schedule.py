@@ -4,12 +4,13 @@ This module implements "The key schedule" in docs/protocol.md. Every label, leng
 protocol: a node that changes one can no longer agree on keys with its peers.
 """
 
+import functools
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from cryptography.hazmat.primitives.hashes import SHA384
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF, HKDFExpand
 
 from pqslice.common.secret import Secret
 
@@ -18,6 +19,7 @@ VERSION_LABEL = "pqslice 1"
 TRAFFIC_KEY_BYTES = 32 + 4  # the AES-256 key, followed by the salt of GCM's nonce (RFC 4106)
 TAG_BYTES = 48
 _LENGTH_PREFIX_BYTES = 4
+_HASH = SHA384()
 
 Field = bytes | str | int
 
@@ -50,6 +52,11 @@ def encode(fields: Iterable[Field]) -> bytes:
     return b"".join(parts)
 
 
+@functools.cache
+def _encode_label(label: str) -> bytes:
+    return encode([VERSION_LABEL, label])
+
+
 def derive(
     shared_secret: Secret,
     channel_binding: Secret,
@@ -69,10 +76,10 @@ def derive(
     # shared secret and says whether a pre-shared key follows it.
     key_material = Secret(shared_secret.reveal() + psk.reveal()) if psk else shared_secret
     context = encode([initiator, responder, slice_id, transcript])
+    pseudorandom_key = Secret(HKDF.extract(_HASH, channel_binding.reveal(), key_material.reveal()))
 
     def output(label: str, length: int) -> bytes:
-        info = encode([VERSION_LABEL, label]) + context
-        return HKDF(SHA384(), length, salt=channel_binding.reveal(), info=info).derive(key_material.reveal())
+        return HKDFExpand(_HASH, length, info=_encode_label(label) + context).derive(pseudorandom_key.reveal())
 
     return Keys(
         initiator=RoleKeys(

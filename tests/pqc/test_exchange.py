@@ -365,7 +365,11 @@ def test_the_number_of_concurrent_exchanges_is_limited():
         machine.handle_policy(f"s{number}", make_policy(), InstalledSas())
     machine.handle_channel(Secret(b"x"))
     machine.handle_message(messages.Hello(tunnels={}), now=0)
-    assert len(machine.handle_time(now=0)) == limits.MAX_CONCURRENT_EXCHANGES
+    offer_counts = []
+    while machine.next_alarm <= 0:
+        offer_counts.append(len(machine.handle_time(now=0)))
+    assert max(offer_counts) == limits.MAX_OFFERS_AT_ONCE
+    assert sum(offer_counts) == limits.MAX_CONCURRENT_EXCHANGES
     assert machine.next_alarm == timing.EXCHANGE_TIMEOUT
 
 

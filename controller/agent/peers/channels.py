@@ -13,6 +13,7 @@ from typing import NamedTuple, NoReturn
 from pqslice.common.errors import PqsliceError, describe_error
 from pqslice.common.incremental import IncrementalMap, changed_keys, with_changes
 from pqslice.common.listener import listen
+from pqslice.common.notifications import ChangeNotifier
 from pqslice.common.tasks import EXPECTED_ERRORS, retry_forever, run_until_first_ends
 from pqslice.controller.keying.key_manager import KeyManager
 from pqslice.controller.keying.peer_session import run_peer_session
@@ -23,6 +24,8 @@ from pqslice.pqc.transport.tls import TlsContext
 log = logging.getLogger(__name__)
 
 NOT_CONNECTED_YET = "it has not connected yet"
+# Two nodes learn of each other at about the same time. If the quicker one were refused, it would have to back off.
+MAX_SECONDS_FOR_EXPECTED_PEER = 0.5
 
 
 class _PeerIdentity(NamedTuple):
@@ -60,6 +63,7 @@ class Channels:
         self._open: dict[str, Channel] = {}
         self._connect_tasks: dict[str, asyncio.Task[NoReturn]] = {}
         self._last_failures: dict[str, str] = {}
+        self._peers_changed = ChangeNotifier()
         # Nothing awaits the connect tasks, so a bug in one reaches `run` through this future.
         self._crash: asyncio.Future[NoReturn] = asyncio.get_running_loop().create_future()
 
@@ -75,6 +79,8 @@ class Channels:
             if name in self._peers and self._name < name:
                 self._connect_tasks[name] = asyncio.create_task(self._stay_connected(name))
         self._update_problems(changed)
+        if changed:
+            self._peers_changed.notify()
 
     def _update_problems(self, peers: list[str]) -> None:
         changes: dict[str, str | None] = dict.fromkeys(peers)
@@ -123,6 +129,9 @@ class Channels:
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, mark_authenticated: Callable[[], object]
     ) -> None:
         channel = await self._tls.accept(reader, writer, "node")
+        assert channel.peer, "TLS has required a certificate"
+        name = channel.peer.subject.name
+        await self._peers_changed.wait_until(lambda: name in self._peers, MAX_SECONDS_FOR_EXPECTED_PEER)
         peer = self._authenticate(channel)
         if peer > self._name:
             raise ChannelError(f"{peer} connected to this node, but this node is the one that must connect")
