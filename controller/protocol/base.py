@@ -38,3 +38,14 @@ class Position(Record):
     def rank(self) -> tuple[int, int]:
         """A value that compares greater for a later position."""
         return self.generation, self.revision
+
+
+def build_schemas(model: type[BaseModel] = BaseModel) -> None:
+    """Builds the validators of all imported models now, so that a daemon's first change need not wait for them.
+
+    Models have `defer_build`, because a command uses only a few of them and has to start quickly.
+    """
+    for subclass in model.__subclasses__():
+        if subclass.model_config.get("defer_build") and subclass.__module__.startswith("pqslice."):
+            subclass.model_rebuild()
+        build_schemas(subclass)

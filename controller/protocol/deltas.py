@@ -66,14 +66,11 @@ class _Part:
     """One field, or the keys, values or items of a collection: how such a value is sent, whole or as a delta."""
 
     def __init__(self, annotation: Any, constraints: Sequence[object] = ()) -> None:
-        self._type = Annotated[annotation, *constraints] if constraints else annotation
+        value_type = Annotated[annotation, *constraints] if constraints else annotation
+        # An adapter for a model refuses a configuration, so the value goes into a tuple.
+        self._adapter = TypeAdapter(tuple[value_type], config=ConfigDict(allow_inf_nan=False))  # type: ignore[valid-type]
         has_limit = any(hasattr(constraint, "max_length") for constraint in constraints)
         self._inside = None if has_limit else _inside_of(annotation)  # only a whole value is checked against a limit
-
-    @functools.cached_property
-    def _adapter(self) -> TypeAdapter[Any]:
-        # An adapter for a model refuses a configuration, so the value goes into a tuple.
-        return TypeAdapter(tuple[self._type], config=ConfigDict(allow_inf_nan=False))  # type: ignore[name-defined]
 
     def dump(self, value: object) -> object:
         return self._adapter.dump_python((value,), mode="json", exclude_defaults=True)[0]

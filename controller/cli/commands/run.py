@@ -35,6 +35,7 @@ def run(
     requirements.require_root("the controller")
     requirements.require_tools("ovs-ofctl", "nft", "ip", "tc")
     from pqslice.controller.agent.daemon import Agent
+    from pqslice.controller.protocol.base import build_schemas
 
     node_settings = settings.load(
         config,
@@ -46,4 +47,5 @@ def run(
         ovs_run_dir=ovs_run_dir,
     )
     logs.configure_logging(node_settings)
+    build_schemas()
     run_until_signalled(Agent(node_settings).run())

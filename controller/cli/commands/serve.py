@@ -71,6 +71,7 @@ def serve(
     log_format: LogFormat = None,
 ) -> None:
     """Run the server, with its API and dashboard."""
+    from pqslice.controller.protocol.base import build_schemas
     from pqslice.controller.server import main
 
     server_settings = settings.load(
@@ -85,4 +86,5 @@ def serve(
         tls_key_exchange=tls_key_exchange,
     )
     logs.configure_logging(server_settings)
+    build_schemas()
     run_until_signalled(main.serve(server_settings))
