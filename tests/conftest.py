@@ -14,6 +14,8 @@ settings.load_profile("seeded")
 os.environ["PATH"] += ":/usr/sbin:/sbin"
 
 pytest.register_assert_rewrite("support")
+from support import reused_drafts  # noqa: E402
+
 collect_ignore = ["vm/guest"]  # test_in_vm.py runs those, in the VM
 
 
@@ -39,3 +41,10 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("system") and os.geteuid() != 0:
         pytest.fail("this test needs root; `make quick` leaves such tests out")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def check_reused_drafts():
+    """A server keeps its own draft and the draft's view after a commit. Other servers must read the same from it."""
+    with reused_drafts.checked():
+        yield

@@ -70,7 +70,8 @@ class Service:
     def view(self) -> View:
         """The view of the present state. It is cached, and built incrementally from the previous view."""
         if self._view is None or self._view.state is not self.state:
-            self._view = View(self.state, self._view)
+            draft_view = self._draft_view
+            self._view = draft_view if draft_view and draft_view.state is self.state else View(self.state, self._view)
             self._draft_view = None
         return self._view
 

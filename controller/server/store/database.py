@@ -15,7 +15,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 from pqslice.common import formats
 from pqslice.common.errors import Fatal, Unavailable, describe_error
@@ -42,6 +42,14 @@ COMMIT_TIMEOUT = 20  # seconds
 Result = TypeVar("Result")
 
 
+class _Commit(NamedTuple):
+    """A transaction that this server has sent."""
+
+    before: State
+    documents: Documents
+    after: State
+
+
 class Store:
     """The latest `State` of the database, and the way to change it."""
 
@@ -63,6 +71,7 @@ class Store:
         self._rows: dict[str, Row] = {}  # the `Record` table, by UUID
         self._uuids: RowUuids = {}
         self._sequence = -1  # the sequence number that `state` corresponds to
+        self._last_commit: _Commit | None = None
 
         self._progress = progress
         self._progress_lock = asyncio.Lock()
@@ -193,6 +202,7 @@ class Store:
         if documents or batch.must_be_confirmed:
             operations = list(transactions.write(documents, self._uuids))
             attempt_seconds = time.monotonic() - batch.started
+            self._last_commit = _Commit(self.state, documents, batch.state)
             if not await self._commit(sequence, operations + release_turn) and not self._has_stored(documents):
                 log.debug("another server committed first; repeating the change", extra={"sequence": sequence})
                 await self._ask_for_turn(attempt_seconds)
@@ -346,7 +356,7 @@ class Store:
             if is_snapshot or self.has_old_format:
                 self.state = self._read_all()
             elif changed_rows:
-                self.state = self._read_changes(deleted, written)
+                self.state = self._result_of_own_commit(deleted, written) or self._read_changes(deleted, written)
         except ValueError as error:
             # Skipping an unreadable record would delete its slice, node or tenant from the nodes.
             raise Fatal(f"cannot read the store: {error}; upgrade this server, or restore a backup") from None
@@ -363,6 +373,16 @@ class Store:
             documents[row["kind"]][row["key"]] = json.loads(row["document"])
         empty_tables: formats.Document = {kind: {} for kind in RECORD_TYPES}
         return from_documents(empty_tables | documents)
+
+    def _result_of_own_commit(self, deleted: list[Row], written: list[Row]) -> State | None:
+        """If the update is exactly what this server has sent, the records need not be parsed again."""
+        commit = self._last_commit
+        self._last_commit = None
+        if commit is None or commit.before is not self.state:
+            return None
+        documents: Documents = {(row["kind"], row["key"]): None for row in deleted}
+        documents |= {(row["kind"], row["key"]): row["document"] for row in written}
+        return commit.after if documents == commit.documents else None
 
     def _read_changes(self, deleted: list[Row], written: list[Row]) -> State:
         if any(row["kind"] == "meta" for row in deleted):  # only a migration deletes that row
