@@ -28,6 +28,9 @@ from pqslice.controller.server.intent.view import View
 from pqslice.controller.server.pki import ca_rotation
 
 NODE_REVIEW_SECONDS = 600  # all nodes are assessed this often, because their certificates age
+# If one change creates more slices than this, they are left to come up before they are assessed unasked.
+MAX_NEW_SLICES_ASSESSED_AT_ONCE = 16
+SECONDS_TO_COME_UP = 2
 CLOCK_JUMP_SECONDS = 2  # a larger change of a node's clock moves the times at which its rekeys are overdue
 
 
@@ -68,6 +71,8 @@ class Assessor:
         # These are by slice name.
         self._slices: dict[str, SliceAssessment] = {}
         self._stale: dict[str, StaleParts | None] = {}  # None if all of the slice is stale
+        self._coming_up: set[str] = set()
+        self._coming_up_until = -math.inf
         self._slices_with_warnings: dict[str, SliceAssessment] = {}
         self._overdue_at: dict[str, float] = {}
         self._next_overdue_at = math.inf  # no entry of `_overdue_at` is earlier
@@ -107,13 +112,15 @@ class Assessor:
             self._stale_parts(name)
         self._mark_overdue_slices()
 
-    def assess_slices(self, until: float = math.inf) -> bool:
-        """Assesses stale slices until the monotonic clock reaches `until`. Returns whether none is left."""
-        for name in list(self._stale):
+    def assess_slices(self, until: float) -> bool:
+        """Assesses stale slices until the monotonic clock reaches `until`. Returns whether none is due any more."""
+        if self._inputs.clock > self._coming_up_until:
+            self._coming_up = set()
+        for name in [name for name in self._stale if name not in self._coming_up]:
             self._assess_slice(name)
             if time.monotonic() > until:
-                break
-        return not self._stale
+                return False
+        return True
 
     def node(self, name: str) -> NodeStatus | None:
         return self._evidence.statuses.get(name)
@@ -133,7 +140,8 @@ class Assessor:
         return assess_slice(SliceReports(view, name, evidence, waits, inputs.clock)).status
 
     def status(self) -> Status:
-        self.assess_slices()
+        for name in list(self._stale):
+            self._assess_slice(name)
         servers = self._servers()
         deleting = self._deletions()
         warnings = self._warnings(servers, deleting)
@@ -184,6 +192,7 @@ class Assessor:
         """Marks the slices that differ between two views, and returns the nodes that do."""
         self._events.add(events.intent_events(old.state, new.state), new.state, old.state)
         change = changes_between(old, new)
+        self._let_come_up([name for name in change.slices if name not in old.state.slices])
         for name, slice_change in change.slices.items():
             old_record = old.state.slices.get(name)
             record = new.state.slices.get(name)
@@ -212,6 +221,12 @@ class Assessor:
                 token = new.state.tokens.get(token_id) or old.state.tokens[token_id]
                 self._stale_parts(token.name.partition("/")[0] if token.role == "client" else "")
         return {*change.changed_nodes, *changed_keys(old.state.cordons, new.state.cordons)}
+
+    def _let_come_up(self, new_slices: list[str]) -> None:
+        """A slice changes with each report while it comes up, so most assessments would be out of date at once."""
+        if len(new_slices) > MAX_NEW_SLICES_ASSESSED_AT_ONCE:
+            self._coming_up = set(new_slices)
+            self._coming_up_until = self._inputs.clock + SECONDS_TO_COME_UP
 
     def _mark_report_change(self, node: str, old: Report, new: Report) -> None:
         if changed_peers := changed_keys(old.channels, new.channels):
@@ -288,6 +303,7 @@ class Assessor:
     def _assess_slice(self, name: str) -> None:
         inputs = self._inputs
         stale_parts = self._stale.pop(name)
+        self._coming_up.discard(name)
         old = self._slices.get(name)
         reports = SliceReports(inputs.view, name, self._evidence, self._waits, inputs.clock)
         new = reassess_slice(reports, old, stale_parts) if old and stale_parts else assess_slice(reports)

@@ -18,8 +18,7 @@ from pqslice.controller.server.intent.view import View
 
 ASSESSMENT_INTERVAL = 1  # the longest wait between two assessments, in seconds
 ASSESSMENT_TIME_SLICE = 0.01  # seconds; the slices that are left over wait for the next assessment
-# Assessing slices that nobody has asked for may take this share of the server's time. A slice that is coming up
-# changes with each report, so after a large change most of that work would be out of date at once.
+# Assessing slices that nobody has asked for may take this share of the server's time.
 BACKGROUND_CPU_SHARE = 0.25
 BACKGROUND_BURST_SECONDS = 0.01
 # After the server starts, a node that has not connected is not yet down. That lasts for the first of these times, and

@@ -7,9 +7,9 @@ import pytest
 from test_increments import FACTS, NODES, edit_randomly, initial_state
 
 from pqslice.common.errors import BadInput
-from pqslice.controller.model.topology import Clients, Endpoint
+from pqslice.controller.model.topology import Clients, Endpoint, Slice
 from pqslice.controller.protocol.report import Condition, EndpointReport, Report, SliceReport, TunnelReport
-from pqslice.controller.server.health import slice_health
+from pqslice.controller.server.health import fabric_health, slice_health
 from pqslice.controller.server.health.fabric_health import Assessor
 from pqslice.controller.server.health.inputs import StatusInputs
 from pqslice.controller.server.health.presences import AppliedRevisions, NodePresence, Presences
@@ -198,6 +198,29 @@ def test_the_status_and_its_events_agree_with_a_rebuild(seed):
         assert states_by_events == {entry.name: entry.state for entry in status.slices}
         seen_states.update(states_by_events.values())
     assert seen_states == {"up", "pending", "degraded", "down"}
+
+
+@pytest.mark.parametrize("count", [1, fabric_health.MAX_NEW_SLICES_ASSESSED_AT_ONCE + 1])
+def test_only_many_new_slices_are_left_to_come_up_before_they_are_assessed_unasked(count):
+    fabric = up_fabric()
+    names = [f"new{number}" for number in range(count)]
+
+    def add_slices(draft):
+        for name in names:
+            edits.put_slice(draft, name, Slice(endpoints={"e": {"node": "a", "port": name}}), "api", adopt=False)
+
+    def assess_in_the_background():
+        fabric.update()
+        assert fabric.assessor.assess_slices(until=float("inf"))
+        return {event.slice for event, _ in fabric.assessor.take_events() if event.type == "slice.state"}
+
+    fabric.assessor.take_events()
+    fabric.change(add_slices)
+    fabric.report("b", {}, trouble=LOST)
+    at_once = assess_in_the_background()
+    fabric.clock += fabric_health.SECONDS_TO_COME_UP + 0.1
+    assert at_once == ({"red", *names} if count == 1 else {"red"})
+    assert at_once | assess_in_the_background() == {"red", *names}
 
 
 def up_fabric():
