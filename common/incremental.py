@@ -45,6 +45,8 @@ def with_changes(base: Mapping[Key, Value], changes: Mapping[Key, Value | None])
     The result is `base` itself if it already has those very objects. Otherwise it is a dict that remembers the
     changes, so that `changed_keys` need not look at its other entries. Copying those takes about 10 ns each.
     """
+    if not changes:
+        return base
     effective = {key: value for key, value in changes.items() if base.get(key) is not value}
     if not effective:
         return base
@@ -73,6 +75,8 @@ def changed_keys(before: Mapping[Key, object], after: Mapping[Key, object]) -> l
     """
     if before is after:
         return []
+    if not before or not after:
+        return list(after or before)
     if isinstance(before, Table) and isinstance(after, Table):
         return after.changed_since(before)
     touched = None

@@ -97,7 +97,7 @@ class Table(MutableMapping[Key, Value]):
     def __init__(self, entries: Mapping[Key, Value] | Iterable[tuple[Key, Value]] = ()) -> None:
         self._layers: _Layers[Key, Value] = _EMPTY
         self._owns_layers = False  # False while a copy may share them
-        initial = dict(entries.items() if isinstance(entries, Mapping) else entries)
+        initial = dict(entries.items() if isinstance(entries, Table) else entries)
         self._length = len(initial)
         if initial:
             self._layers = _Layers(_Base(initial, id=object()), _EMPTY.removed, _EMPTY.written)
@@ -239,20 +239,24 @@ class Table(MutableMapping[Key, Value]):
 class Index(Generic[Group, Key]):
     """Keys in groups, such as slices' names by node. Like a table, it is cheap to copy and to compare.
 
-    A group is a table that serves as an ordered set. It exists while it has keys, and is replaced when they change.
+    A group is a table that serves as an ordered set. It exists while it has keys. Copies of an index share a group
+    until one of them changes it.
     """
 
-    __slots__ = ("groups",)
+    __slots__ = ("_own_groups", "groups")
 
     def __init__(self, pairs: Iterable[tuple[Group, Key]] = ()) -> None:
         groups: dict[Group, dict[Key, bool]] = {}
         for group, key in pairs:
             groups.setdefault(group, {})[key] = True
         self.groups: Table[Group, Table[Key, bool]] = Table((group, Table(keys)) for group, keys in groups.items())
+        self._own_groups: dict[Group, Table[Key, bool]] = {}  # those that no copy shares
 
     def copy(self) -> Self:
+        self._own_groups = {}
         duplicate = object.__new__(type(self))
         duplicate.groups = self.groups.copy()
+        duplicate._own_groups = {}
         return duplicate
 
     def __getitem__(self, group: Group) -> Table[Key, bool]:
@@ -260,15 +264,19 @@ class Index(Generic[Group, Key]):
         return self.groups.get(group, _NO_KEYS)
 
     def add(self, group: Group, key: Key) -> None:
-        self.groups[group] = self[group] | {key: True}
+        self._own_group(group)[key] = True
 
     def remove(self, group: Group, key: Key) -> None:
-        keys = self[group].copy()
+        keys = self._own_group(group)
         del keys[key]
-        if keys:
-            self.groups[group] = keys
-        else:
+        if not keys:
             del self.groups[group]
+            del self._own_groups[group]
+
+    def _own_group(self, group: Group) -> Table[Key, bool]:
+        if group not in self._own_groups:
+            self._own_groups[group] = self.groups[group] = self[group].copy()
+        return self._own_groups[group]
 
 
 _NO_KEYS: Table[Any, bool] = Table()
@@ -315,6 +323,8 @@ class IndexedTable(Table[Key, Value]):
         super().__delitem__(key)
 
     def _update_indexes(self, key: Key, value: Value) -> None:
+        if not self._indexes:
+            return
         old_value = self.get(key, _ABSENT)
         for groups_of, index in self._indexes.items():
             old_groups = {} if old_value is _ABSENT else dict.fromkeys(groups_of(old_value))

@@ -3,12 +3,12 @@
 A slice may have thousands of endpoints that come and go one at a time. Nothing here visits them all for one change.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol, Self, TypeVar
 
 from pydantic import AfterValidator, SerializerFunctionWrapHandler, WrapSerializer
 
-from pqslice.common.tables import IndexedTable, Table
+from pqslice.common.tables import IndexedTable
 from pqslice.controller.model.subnets import Interface
 
 _MIN_INDEXED_ENDPOINTS = 8  # visiting fewer is quicker than making an index and copying it with the table
@@ -35,16 +35,38 @@ _Endpoint = TypeVar("_Endpoint", bound=_EndpointLike)
 class EndpointTable(IndexedTable[str, _Endpoint]):
     """A slice's endpoints by name. An endpoint that is moving counts as being on both of its nodes and ports."""
 
-    __slots__ = ()
+    __slots__ = ("_nodes",)
+
+    def __init__(self, entries: Mapping[str, _Endpoint] | Iterable[tuple[str, _Endpoint]] = ()) -> None:
+        super().__init__(entries)
+        self._nodes: tuple[str, ...] | None = None  # a cache
+
+    def copy(self) -> Self:
+        duplicate = super().copy()
+        duplicate._nodes = self._nodes
+        return duplicate
+
+    def __setitem__(self, name: str, endpoint: _Endpoint) -> None:
+        self._nodes = None
+        super().__setitem__(name, endpoint)
+
+    def __delitem__(self, name: str) -> None:
+        self._nodes = None
+        super().__delitem__(name)
 
     @property
-    def nodes(self) -> Collection[str]:
-        """The nodes that have an endpoint."""
-        if len(self) < _MIN_INDEXED_ENDPOINTS:
-            return {node: True for endpoint in self.values() for node in _nodes(endpoint)}.keys()
-        return self.index(_nodes).groups.keys()
+    def nodes(self) -> tuple[str, ...]:
+        """The nodes that have an endpoint, sorted."""
+        if self._nodes is None:
+            if len(self) < _MIN_INDEXED_ENDPOINTS:
+                self._nodes = tuple(sorted({node for endpoint in self.values() for node in _nodes(endpoint)}))
+            else:
+                self._nodes = tuple(sorted(self.index(_nodes).groups))
+        return self._nodes
 
-    def names_on_node(self, node: str) -> Table[str, bool]:
+    def names_on_node(self, node: str) -> Collection[str]:
+        if len(self) < _MIN_INDEXED_ENDPOINTS:
+            return [name for name, endpoint in self.items() if node in _nodes(endpoint)]
         return self.index(_nodes)[node]
 
     def names_on_port(self, node: str, port: str) -> Collection[str]:

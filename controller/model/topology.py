@@ -10,6 +10,7 @@ A value that equals its default is neither stored nor sent to nodes. So changing
 mean, which is a change of the store's format, and during an upgrade nodes of the old release keep the old default.
 """
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -317,7 +318,7 @@ class Defaults(Section):
     mtu: Annotated[int, number(576, 65000)] | None = Field(
         None, description="The MTU inside the slice. Default: the largest that fits when the slice is created"
     )
-    security: Security = Field(default_factory=Security)
+    security: Security = Field(default_factory=functools.cache(Security))
 
     def explicit_settings(self) -> Json:
         """The settings that were given explicitly, by paths like `security.kem`. A slice inherits the others."""
@@ -396,6 +397,8 @@ class Slice(Defaults):
 
     def resolved(self, defaults: Defaults) -> Self:
         """The slice with the values from `defaults` for the keys that it does not set itself."""
+        if not defaults.model_fields_set:
+            return self
         inherited = {key: getattr(defaults, key) for key in defaults.model_fields_set - self.model_fields_set}
         # These two sections are inherited key by key.
         for section in {"bandwidth", "security"} & defaults.model_fields_set & self.model_fields_set:
@@ -408,6 +411,8 @@ class Slice(Defaults):
 
     def with_endpoints(self, endpoints: Mapping[str, Endpoint]) -> Self:
         """The slice with these endpoints in place of its own."""
+        if endpoints is self.endpoints:
+            return self
         table = endpoints if isinstance(endpoints, EndpointTable) else EndpointTable(endpoints)
         return self.model_copy(update={"endpoints": table})
 
@@ -422,6 +427,8 @@ class Slice(Defaults):
     @property
     def members(self) -> list[str]:
         """The nodes that hold the slice's keys, sorted: those with an endpoint or a gateway of either kind."""
+        if not self.gateways and not self.clients:
+            return list(self.endpoints.nodes)
         nodes = set(self.endpoints.nodes)
         if self.gateways:
             nodes.update(gateway.node for gateway in self.gateways.values())
@@ -439,8 +446,10 @@ class Slice(Defaults):
     @property
     def nodes(self) -> set[str]:
         """The slice's members, and the steering nodes of its guests."""
-        steering_nodes = (guest.node for guest in self.guests.values() if guest.node)
-        return {*self.members, *steering_nodes}
+        nodes = set(self.members)
+        if self.clients:
+            nodes.update(guest.node for guest in self.guests.values() if guest.node)
+        return nodes
 
     @property
     def guaranteed(self) -> int:

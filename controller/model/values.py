@@ -33,6 +33,8 @@ _MIN_SUBNET_PREFIX_LENGTH = 8
 _MIN_SUBNET_SIZE = 4
 _NOT_FOR_SUBNETS = [ipaddress.ip_network(text) for text in ("0.0.0.0/8", "255.0.0.0/8", "::/8", "fe80::/10")]
 _PORT_NAME_RULE = "an interface name: up to 15 letters, digits, `_`, `.` and `-`"
+_PORT_NAME = re.compile(PORT_NAME_PATTERN)
+_NUMBER = re.compile(r"[0-9]{1,18}|0[xX][0-9a-fA-F]{1,15}")
 _MAX_FREE_TEXT_LENGTH = 1000
 _MAX_HOST_NAME_LENGTH = 253
 
@@ -64,6 +66,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def _require_text(value: object) -> str:
+    if type(value) is str:
+        return value
     if isinstance(value, list):
         raise ValueError("expected one value, not a list")
     if isinstance(value, dict):
@@ -169,7 +173,7 @@ def number(lowest: int, highest: int) -> Any:
     """The annotation for a whole number in a range, in decimal or with 0x in hex."""
 
     def parse(text: str) -> int:
-        if re.fullmatch(r"[0-9]{1,18}|0[xX][0-9a-fA-F]{1,15}", text):
+        if _NUMBER.fullmatch(text):
             value = int(text, 16 if "x" in text.lower() else 10)
             if lowest <= value <= highest:
                 return value
@@ -195,9 +199,10 @@ def quantity(
 
 def matching(pattern: str, what: str) -> Any:
     """The annotation for text that matches `pattern`. `what` describes such text, for the error message."""
+    expression = re.compile(pattern)
 
     def parse(text: str) -> str:
-        if not re.fullmatch(pattern, text):
+        if not expression.fullmatch(text):
             raise ValueError(f"`{printable(text)}` is not {what}")
         return text
 
@@ -325,7 +330,7 @@ def _parse_endpoint_port(text: str) -> str:
         if not re.fullmatch(_IFACE_ID_PATTERN, text):
             rule = "up to 128 letters, digits, `_`, `.`, `:` and `-`, led by a letter or digit"
             raise ValueError(f"`{printable(text)}` needs an id after `{IFACE_ID_PREFIX}`: {rule}")
-    elif not re.fullmatch(PORT_NAME_PATTERN, text):
+    elif not _PORT_NAME.fullmatch(text):
         raise ValueError(f"`{printable(text)}` is not {_PORT_NAME_RULE}")
     return text
 

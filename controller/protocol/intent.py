@@ -58,7 +58,7 @@ class RemoteEnd(Record):
     """The peer's end of one of a slice's tunnels."""
 
     address: Address  # the tunnel's outer address on the peer
-    endpoints: dict[Name, RemoteEndpoint] = {}  # the slice's endpoints on the peer
+    endpoints: dict[Name, RemoteEndpoint] = Field(default_factory=dict)  # the slice's endpoints on the peer
 
 
 class Localnet(Record):
@@ -146,11 +146,13 @@ class SliceIntent(Record):
     endpoints: dict[Name, Endpoint]  # those on this node, with the ports and addresses that they were given
     tunnels: dict[Name, RemoteEnd]  # by the peer's name
     localnet: Localnet | None = None  # if the slice carries an OVN logical switch
-    gateways: dict[Name, Gateway] = {}  # the IKEv2 gateways on this node; each also has an endpoint named like its port
+    # The IKEv2 gateways on this node. Each also has an endpoint that is named like its port.
+    gateways: dict[Name, Gateway] = Field(default_factory=dict)
     edge: ClientGatewayIntent | None = None  # if this node is the slice's client gateway
     subnets: Networks = ()  # at most one for each family
     dhcp: Dhcp | None = None  # if the node answers DHCP for its endpoints
-    attached: dict[Name, Attachment] = {}  # the containers behind those of `endpoints` that this node has attached
+    # The containers behind those of `endpoints` that this node has attached.
+    attached: dict[Name, Attachment] = Field(default_factory=dict)
 
 
 class Intent(Envelope):

@@ -12,6 +12,7 @@ is in the pipeline, these fields describe it:
 A frame that matches no flow in a table is dropped.
 """
 
+import functools
 import hashlib
 import math
 import re
@@ -105,7 +106,8 @@ class DropReason(NamedTuple):
     cause: str
 
 
-@dataclass(frozen=True, slots=True)
+# A flow is never changed. It is not frozen only because that would double the time that it takes to create one.
+@dataclass(slots=True, unsafe_hash=True)
 class Flow:
     """One OpenFlow flow, with its match and actions in the syntax of `ovs-ofctl`.
 
@@ -125,11 +127,11 @@ class Flow:
     cookie: int = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        next_tables = set(map(int, _NEXT_TABLE.findall(self.actions)))
-        assert next_tables <= SUCCESSORS[self.table], f"{self.table.name} may not lead to {next_tables}"
-        content = f"{self.table:d} {self.priority} {self.match} {self.actions} {self.renewal}"
+        for next_table in _NEXT_TABLE.findall(self.actions):
+            assert int(next_table) in SUCCESSORS[self.table], f"{self.table.name} may not lead to {next_table}"
+        content = f"{int(self.table)} {self.priority} {self.match} {self.actions} {self.renewal}"
         digest = hashlib.blake2b(content.encode(), digest_size=8).digest()
-        object.__setattr__(self, "cookie", _CONTROLLER_COOKIE_BIT | int.from_bytes(digest, "big"))
+        self.cookie = _CONTROLLER_COOKIE_BIT | int.from_bytes(digest, "big")
 
     @property
     def has_timeout(self) -> bool:
@@ -141,15 +143,17 @@ class Flow:
         if self.has_timeout:
             seconds_left = round(self.expires_at - now)
             timeout = max(1, min(seconds_left, MAX_TIMEOUT_SECONDS))
-        settings = f"cookie={self.cookie:#x},table={self.table:d},priority={self.priority},hard_timeout={timeout}"
+        settings = f"cookie={self.cookie:#x},table={int(self.table)},priority={self.priority},hard_timeout={timeout}"
         return f"{settings},{self.match} actions={self.actions}"
 
 
+@functools.cache
 def goto(table: Table) -> str:
     """The action that continues in another table."""
     return f"goto_table:{table.value}"
 
 
+@functools.cache
 def resubmit(table: Table) -> str:
     """The action that runs another table and then returns, like a function call."""
     return f"resubmit(,{table.value})"

@@ -4,6 +4,7 @@ A chain has three levels: the root certificate, an intermediate certificate for 
 server, node or edge client. The root, the intermediates and the servers' leaves always have ML-DSA-87 keys.
 """
 
+import functools
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -193,6 +194,7 @@ def require_ml_dsa_87_key(certificate: x509.Certificate) -> MLDSA87PublicKey:
     return key
 
 
+@functools.lru_cache(maxsize=16)  # every report names the trusted roots
 def fingerprint_of(certificate: x509.Certificate) -> str:
     """Returns the fingerprint of the certificate's keys."""
     return PublicKeys.of(certificate).fingerprint

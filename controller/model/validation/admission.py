@@ -44,15 +44,15 @@ def fit_mtu(slice_: Slice, topology: Topology, underlay: Underlay, uplink_mtus: 
     )
 
 
-def booked_bandwidth(slice_: Slice, underlay: Underlay) -> Counter[Hop]:
+def booked_bandwidth(slice_: Slice, underlay: Underlay) -> Mapping[Hop, int]:
     """The bit/s that the slice's guarantee takes on each link, in each direction.
 
     The guarantee covers all that a node sends. So each node is booked once on a link, however many peers lie beyond.
     """
-    booked = Counter[Hop]()
     rate = slice_.guaranteed
     if not rate:
-        return booked
+        return {}
+    booked = Counter[Hop]()
     members = slice_.members
     for node in members:
         for hop in underlay.hops(node, slice_.peers(node, members)):
@@ -98,7 +98,7 @@ def _check_paths(name: str, slice_: Slice, underlay: Underlay) -> Problem | None
     return None
 
 
-def _check_capacity(name: str, needed: Counter[Hop], booked: Totals[Hop], underlay: Underlay) -> Problem | None:
+def _check_capacity(name: str, needed: Mapping[Hop, int], booked: Totals[Hop], underlay: Underlay) -> Problem | None:
     for hop, rate in sorted(needed.items()):
         capacity = underlay.links[hop].capacity
         if capacity and booked[hop] + rate > capacity:

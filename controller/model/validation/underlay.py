@@ -14,6 +14,7 @@ _OVERHEAD_INSIDE_CIPHERTEXT = 2 + 8 + 8 + 14 + 4
 _ESP_ALIGNMENT = 4  # ESP pads the ciphertext to a multiple of this
 _IP_HEADER_BYTES = {4: 20, 6: 40}  # by IP version
 _MAX_TENANT_MTU = 65000
+_MAX_CACHED_SHAPES = 1024
 
 Hop = tuple[str, str]  # one direction of a link: the sender and the receiver
 
@@ -45,6 +46,7 @@ class Underlay:
             if receiver in self._switches:
                 self._adjacent_switches[sender].append(receiver)
         self._distances_by_source: dict[str, dict[str, int]] = {}
+        self._smallest_mtu_links: dict[tuple[object, ...], Link | None] = {}  # a cache, by a slice's shape
 
     def links_of(self, node: str) -> list[Link]:
         return self._links_by_end.get(node, [])
@@ -106,6 +108,14 @@ class Underlay:
 
     def link_with_smallest_mtu(self, slice_: Slice) -> Link | None:
         """Among the links that the slice's tunnels may cross, the one with the smallest MTU. None if there are none."""
+        shape = (slice_.connectivity, slice_.hub, *slice_.members)
+        if shape not in self._smallest_mtu_links:
+            if len(self._smallest_mtu_links) >= _MAX_CACHED_SHAPES:
+                self._smallest_mtu_links.clear()
+            self._smallest_mtu_links[shape] = self._find_link_with_smallest_mtu(slice_)
+        return self._smallest_mtu_links[shape]
+
+    def _find_link_with_smallest_mtu(self, slice_: Slice) -> Link | None:
         members = slice_.members
         hops = set[Hop]()
         for node in members:

@@ -13,7 +13,9 @@ def combine(
 ) -> EndpointStatus:
     """`endpoint` has the addresses that it was given, and `ports` has a status for each of its `locations`."""
     status = ports[0]
-    fields: dict[str, object] = {"ip": [str(interface) for interface in endpoint.ip or ()]}
+    fields: dict[str, object] = {}
+    if endpoint.ip:
+        fields["ip"] = [str(interface) for interface in endpoint.ip]
     if attachment:
         fields["attached"] = attachment
     if endpoint.mac and endpoint.mac != status.mac:
@@ -29,7 +31,7 @@ def combine(
         has_guest_left = status.state == "waiting" and next_port.state == "up"  # a hypervisor deletes the old port
         if has_guest_left:
             fields |= {"state": "up", "reason": None, "interface": None}
-    return status.model_copy(update=fields)
+    return status.model_copy(update=fields) if fields else status
 
 
 def holds_up_its_slice(status: EndpointStatus) -> bool:

@@ -318,6 +318,7 @@ class _SliceAssessor:
             interface=sanitize_for_tenant(report.interface) or None,
             is_idle_tap=report.port_fault == "idle_tap",
             pci=sanitize_for_tenant(report.pci) or None,
+            ip=[],
             mac=sanitize_for_tenant(report.mac) or None,
         )
 

@@ -1,6 +1,7 @@
 """The health of tunnels, and the warnings about pairs of nodes. No I/O."""
 
 import dataclasses
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +29,7 @@ OVERDUE_SECONDS = 10
 NodePair = tuple[str, str]
 
 _EMPTY_REPORT = TunnelReport()
+_format_address = functools.lru_cache(maxsize=4096)(str)  # slow, and most tunnels have their nodes' own addresses
 
 
 def pair_of(node: str, peer: str) -> NodePair:
@@ -168,11 +170,13 @@ class TunnelAssessor:
             spis=format_spis(spis),
             addresses=[self._tunnel_address(node) for node in self._pair],
             offload=self._weaker_offload(),
+            bytes=[],
+            drops={},
         )
 
     def _tunnel_address(self, node: str) -> str:
         node_address = self._reports.view.topology.nodes[node].address
-        return str(self._reports.record.addresses.get(node, node_address))
+        return _format_address(self._reports.record.addresses.get(node, node_address))
 
     def _weaker_offload(self) -> Offload:
         modes = {end.offload for end in self._ends.values()}

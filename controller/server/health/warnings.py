@@ -87,7 +87,7 @@ def sanitize(text: str | None) -> str:
 
 def sanitize_for_tenant(text: str | None) -> str:
     """Like `sanitize`, for a text about a slice, which its tenant may read. A node's paths shrink to file names."""
-    return _DIRECTORIES_OF_PATH.sub("", sanitize(text))
+    return _DIRECTORIES_OF_PATH.sub("", sanitize(text)) if text else ""
 
 
 def list_names(names: Sequence[str]) -> str:

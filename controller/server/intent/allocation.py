@@ -133,11 +133,13 @@ def _allocate_vnis(draft: State, slice_names: list[str]) -> None:
     in_rotation = itertools.chain(VNIS[draft.head.last_vni :], VNIS)
     unused = (vni for vni in in_rotation if not draft.slices_by_vni[vni])
     free_vnis = (vni for vni in unused if quarantine.vni_key(vni) not in draft.holds)
+    vni = None
     for name in slice_names:
         if not draft.slices[name].vni:
             vni = next(free_vnis)
             draft.update_slice(name, vni=vni)
-            draft.update_head(last_vni=vni)
+    if vni:
+        draft.update_head(last_vni=vni)
 
 
 def _allocate_tunnel_addresses(view: View, slice_names: list[str]) -> Iterator[Problem]:

@@ -110,7 +110,7 @@ def _slice_changes(before: State, after: State, name: str) -> list[Change]:
     old = before.slices.get(name)
     new = after.slices.get(name)
     if old is None or new is None:
-        return [Change(action="create" if new else "delete", kind="slice", name=name)]
+        return [Change(action="create" if new else "delete", kind="slice", name=name, fields=[])]
     endpoints = changed_keys(old.spec.endpoints, new.spec.endpoints)
     inheritance_changes = _inheritance_changes(old.spec, new.spec)
     old_document = _slice_document(before, name, only_endpoints=endpoints)

@@ -51,7 +51,7 @@ def put_slice(
     """
     record = draft.slices.get(name)
     if record is None:
-        record = SliceRecord(id=secrets.token_hex(16), spec=spec.with_endpoints({}), managed_by=owner).with_spec(spec)
+        record = SliceRecord.create(secrets.token_hex(16), spec, managed_by=owner)
         if by_tenant:
             record = record.model_copy(update={"said_by_operators": OperatorsPart()})
         draft.slices[name] = record

@@ -28,6 +28,8 @@ from pqslice.controller.server.store.records import SliceRecord
 from pqslice.controller.server.store.state import State
 from pqslice.dpu.backend import Address
 
+_NO_BANDWIDTH = Bandwidth()
+
 
 @dataclass(frozen=True)
 class IntentBuilder:
@@ -48,7 +50,10 @@ class IntentBuilder:
         slices = {}
         peers: dict[str, Peer] = {}
         for name, mtu in mtus.items():
-            tunnels = {peer: self.tunnel_end(name, peer) for peer in self.peer_names(name, node)}
+            tunnels = {
+                peer: self.tunnel_end(name, peer, self.local_endpoints(name, peer))
+                for peer in self.peer_names(name, node)
+            }
             part = self.slice_part(name, node, mtu, self.local_endpoints(name, node), tunnels)
             slices[self.state.slices[name].id] = part
             peers |= {peer: self.peer(peer, local_node=node) for peer in tunnels if peer not in peers}
@@ -80,9 +85,8 @@ class IntentBuilder:
         on_node = endpoints.effective.names_on_node(node)
         return {name: endpoints.attached[name] for name in on_node if name in endpoints.attached}
 
-    def tunnel_end(self, slice_name: str, node: str) -> RemoteEnd:
-        """What the node's peers are told: its tunnel address in the slice, and the endpoints that are behind it."""
-        endpoints = self.local_endpoints(slice_name, node)
+    def tunnel_end(self, slice_name: str, node: str, endpoints: Mapping[str, Endpoint]) -> RemoteEnd:
+        """What the node's peers are told: its tunnel address in the slice, and its `local_endpoints`."""
         remote_endpoints = {name: RemoteEndpoint.of(endpoint) for name, endpoint in endpoints.items()}
         return RemoteEnd(address=self.tunnel_address(slice_name, node), endpoints=remote_endpoints)
 
@@ -103,7 +107,7 @@ class IntentBuilder:
             vni=record.vni,
             mtu=mtu,
             dscp=spec.dscp,
-            bandwidth=spec.bandwidth or Bandwidth(),
+            bandwidth=spec.bandwidth or _NO_BANDWIDTH,
             security=spec.security,
             rekey_demand=record.rekey_demand,
             address=self.tunnel_address(name, node),

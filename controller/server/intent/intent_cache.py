@@ -121,7 +121,8 @@ class IntentCache:
         members = self._members.setdefault(slice_name, {})
         if node not in members:
             builder = self._view.intent_builder
-            members[node] = _Member(builder.local_endpoints(slice_name, node), builder.tunnel_end(slice_name, node))
+            endpoints = builder.local_endpoints(slice_name, node)
+            members[node] = _Member(endpoints, builder.tunnel_end(slice_name, node, endpoints))
         return members[node]
 
     def _refresh(self, node: str, cached: _NodeIntent) -> None:

@@ -5,6 +5,7 @@ a change costs the same in a fabric of any size. A view without an earlier one s
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -275,7 +276,7 @@ class View:
             limits += [tenant_mtu(link.mtu, ip_version) for link in self.underlay.links_of(nodes[0])]
         return min(limits, default=tenant_mtu(DEFAULT_UNDERLAY_MTU, ip_version))
 
-    @property
+    @functools.cached_property
     def intent_builder(self) -> IntentBuilder:
         return IntentBuilder(self.state, self.topology, self.underlay, self.facts)
 

@@ -29,9 +29,10 @@ class EndpointRecord(Record):
     @property
     def effective(self) -> Endpoint:
         """The endpoint with its allocations filled in, as nodes receive it."""
+        if not (self.port or self.ip or self.mac):
+            return self.spec
         allocations = {"port": self.port, "ip": self.ip, "mac": self.mac}
-        filled_in = {key: value for key, value in allocations.items() if value}
-        return self.spec.model_copy(update=filled_in) if filled_in else self.spec
+        return self.spec.model_copy(update={key: value for key, value in allocations.items() if value})
 
     def with_spec(self, spec: Endpoint) -> Self:
         """A copy that has `spec`, and those of the allocations that still suit it."""
@@ -69,6 +70,12 @@ class EndpointRecords(Table[str, EndpointRecord]):
         self.declared = EndpointTable((name, record.spec) for name, record in in_order if not record.attachment)
         self.attached = Table((name, record.attachment) for name, record in in_order if record.attachment)
         self.effective = EndpointTable((name, record.effective) for name, record in in_order)
+
+    @classmethod
+    def declaring(cls, endpoints: Mapping[str, Endpoint]) -> Self:
+        """The records of a new slice's endpoints."""
+        numbered = enumerate(endpoints.items())
+        return cls({name: EndpointRecord(spec=spec, position=position) for position, (name, spec) in numbered})
 
     def copy(self) -> Self:
         duplicate = super().copy()

@@ -156,8 +156,8 @@ class OperatorsPart(Record):
 class SliceRecord(Record):
     """A slice as it was declared, and everything that the server has allocated to it.
 
-    `spec.endpoints` is always `endpoints.declared`. So a new record has no endpoints, and gets them from `with_spec` or
-    `with_endpoints`, which keep the two in step.
+    `spec.endpoints` is always `endpoints.declared`. So only `create`, `with_spec` and `with_endpoints`, which keep the
+    two in step, give a record its endpoints.
     """
 
     id: str  # random, so a slice that is deleted and created again under the same name is a different slice
@@ -170,12 +170,14 @@ class SliceRecord(Record):
     settings_edited_at: int | None = None
     rekey_demand: int = 0  # the revision at which a user last asked for a rekey
     vni: int = 0
-    addresses: dict[str, Address] = {}  # each node's tunnel address, from that node's `tunnel_pool`
-    chassis: list[str] = []  # the nodes that the slice's OVN logical switch has to reach
-    seats: dict[str, ClientRecord] = {}  # the client records, by the edge client's name
+    addresses: dict[str, Address] = Field(default_factory=dict)  # each node's tunnel address, from its `tunnel_pool`
+    chassis: list[str] = Field(default_factory=list)  # the nodes that the slice's OVN logical switch has to reach
+    seats: dict[str, ClientRecord] = Field(default_factory=dict)  # the client records, by the edge client's name
     mtu: int | None = None  # the MTU that fitted when the slice was created, if `spec` sets none
-    last_addresses: list[Address] = []  # for each family, the address at which the rotation of `ip: auto` has stopped
-    resting_addresses: list[Address] = []  # the endpoints' addresses that were freed last, oldest first
+    # For each family, the address at which the rotation of `ip: auto` has stopped.
+    last_addresses: list[Address] = Field(default_factory=list)
+    # The endpoints' addresses that were freed last, oldest first.
+    resting_addresses: list[Address] = Field(default_factory=list)
     # The part of `spec` that operators wrote. None means all of it, because the tenant has not edited the slice.
     said_by_operators: OperatorsPart | None = None
     # Each of these is stored apart, as an `EndpointRecord`.
@@ -183,9 +185,17 @@ class SliceRecord(Record):
 
     @model_validator(mode="after")
     def _refuse_endpoints_without_records(self) -> Self:
-        if self.spec.endpoints != self.endpoints.declared:
+        if self.spec.endpoints is not self.endpoints.declared and self.spec.endpoints != self.endpoints.declared:
             raise ValueError("each endpoint must be a record of its own")
         return self
+
+    @classmethod
+    def create(cls, slice_id: str, spec: Slice, managed_by: str) -> Self:
+        """The record of a new slice, to which nothing is allocated yet."""
+        endpoints = EndpointRecords.declaring(spec.endpoints)
+        return cls(
+            id=slice_id, spec=spec.with_endpoints(endpoints.declared), managed_by=managed_by, endpoints=endpoints
+        )
 
     def with_spec(self, spec: Slice) -> Self:
         """A copy that has `spec`. The endpoints that stay keep their allocations."""

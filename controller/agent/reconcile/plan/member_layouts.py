@@ -59,7 +59,7 @@ def _bound_endpoint_layout(endpoint: Endpoint, inputs: CompilerInputs) -> layout
         host=host,
         stays_in_software=endpoint.port in inputs.software_only_ports,
     )
-    if not endpoint.port_security:
+    if not endpoint.port_security or not (endpoint.mac or endpoint.ip or allowed):
         return unchecked
     own_macs = (endpoint.mac,) if endpoint.mac else ()
     own_prefixes = tuple(_host_prefix(address) for address in endpoint.ip or ())
