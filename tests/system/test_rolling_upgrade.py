@@ -27,6 +27,9 @@ ADDRESSES = {"a": "192.0.2.1", "b": "192.0.2.2", "c": "192.0.2.3"}
 # One slice between each two nodes, so that every step has a tunnel that it must not disturb.
 STREAMED_SLICES = {"red": "ab", "green": "bc", "blue": "ac"}
 FRAMES_PER_SECOND = 100
+# The node in the middle goes first, so that both ends of a key exchange meet the release. These two keep their old
+# engines for a while, which shows that the new controller's own changes lose nothing.
+UPGRADED_IN_TWO_STEPS = {"b": "ac", "a": "c"}  # with the nodes that are still old afterwards
 MANY_KEYS = {
     "tenant": "acme",
     "bandwidth": {"max": "2G"},
@@ -130,6 +133,15 @@ class ReleasedFabric(Fabric):
         return self.cli(*arguments, program=[RELEASE_DIRECTORY / "bin/pqslice"], **options)
 
 
+def add_filter_hooks(fabric, node):
+    """Linux drops what a device sends while the device gets its first filter hook, which takes about 0.1 ms.
+
+    With `pqslice restart`, that falls into the restart of the old engine. Here it happens before the traffic starts.
+    """
+    for port in fabric.system.run(node, "ovs-vsctl", "list-ports", "pqs-br").split():
+        fabric.system.run(node, "tc", "qdisc", "add", "dev", port, "clsact")
+
+
 @pytest.fixture(scope="module")
 def upgrade():
     subprocess.run([ROOT / "tests/support/build_release.sh", RELEASE, RELEASE_DIRECTORY], check=True)
@@ -140,6 +152,8 @@ def upgrade():
         fabric.cli_of_release("lab", "up", "-", *options, stdin=json.dumps(topology()))
         fabric.system.stop("@server", "follower")  # it would start processes of the release
         fabric.api = stack.enter_context(fabric.client(server="server"))
+        for node in UPGRADED_IN_TWO_STEPS:
+            add_filter_hooks(fabric, node)
         streams = {name: stack.enter_context(Stream(fabric, name, FRAMES_PER_SECOND)) for name in STREAMED_SLICES}
         yield Upgrade(fabric, streams)
         assert "Traceback" not in fabric.logs(), fabric.logs()
@@ -202,8 +216,7 @@ def test_nodes_of_the_release_forward_and_rekey_and_status_names_them(upgrade):
     assert upgrade.take_losses() == {}
 
 
-# The node in the middle goes first, so that both ends of a key exchange meet the release.
-@pytest.mark.parametrize(("node", "still_old"), [("b", "ac"), ("a", "c"), ("c", "")])
+@pytest.mark.parametrize(("node", "still_old"), UPGRADED_IN_TWO_STEPS.items())
 def test_a_node_loses_packets_only_while_its_old_engine_restarts(upgrade, node, still_old):
     fabric = upgrade.fabric
     fabric.lab.restart(node, "controller")
@@ -216,11 +229,24 @@ def test_a_node_loses_packets_only_while_its_old_engine_restarts(upgrade, node, 
     upgrade.wait_for_rekeys()
     upgrade.wait_until_the_other_slices_pass()
     assert upgrade.take_losses() == {}
+    restart_old_engine(upgrade, node, still_old)
 
-    fabric.lab.stop(node, "engine", kill=False)
-    fabric.lab.start(node, "engine")
+
+def test_a_node_that_is_upgraded_as_pqslice_restart_does_it_has_one_interruption(upgrade):
+    upgrade.fabric.lab.restart("c", "controller")
+    restart_old_engine(upgrade, "c", still_old="")
+
+
+def restart_old_engine(upgrade, node, still_old):
+    upgrade.fabric.lab.stop(node, "engine", kill=False)
+    upgrade.fabric.lab.start(node, "engine")
+    upgrade.until_warned_of("node_outdated", still_old)
     upgrade.until_warned_of("engine_outdated", "")
-    assert upgrade.take_losses().keys() == {name for name, nodes in STREAMED_SLICES.items() if node in nodes}
+    losses = upgrade.take_losses()
+    assert losses.keys() == {name for name, nodes in STREAMED_SLICES.items() if node in nodes}
+    for at_each_end in losses.values():
+        for numbers in at_each_end:
+            assert numbers == list(range(numbers[0], numbers[-1] + 1)), "there was more than one gap"
     upgrade.wait_for_rekeys()
     upgrade.wait_until_the_other_slices_pass()
     assert upgrade.take_losses() == {}
