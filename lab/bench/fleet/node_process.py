@@ -28,6 +28,7 @@ Command = Literal["count", "start traffic", "stop traffic"]
 
 class Census(BaseModel):
     nodes_by_server: dict[str, int]  # the nodes that each server has accepted, and has sent their intent
+    moving_nodes: int  # those that are trying a better server, or have yet to leave a worse one
     intents_received: int  # whole or as deltas, by all nodes together
 
 
@@ -72,10 +73,15 @@ async def _answer_commands(nodes: list[SimulatedNode]) -> None:
         servers = (node.connections.in_use for node in nodes)
         census = Census(
             nodes_by_server=Counter(server for server in servers if server),
+            moving_nodes=sum(map(_is_moving, nodes)),
             intents_received=sum(node.intents_received for node in nodes),
         )
         sys.stdout.write(census.model_dump_json() + "\n")
         sys.stdout.flush()
+
+
+def _is_moving(node: SimulatedNode) -> bool:
+    return bool(node.connections.unreachable) or len(node.connections.handshakes) > 1
 
 
 if __name__ == "__main__":
