@@ -139,6 +139,8 @@ def test_slices_outlast_the_failure_of_either_member_and_nothing_leaves_in_clear
     """The first run moves each node's address from a plain port to a bond, and the second replaces that bond."""
     with Tap(fabric, NETWORK, None) as every_member:
         bond_all_nodes(fabric, mode)
+        # A node that has a new uplink adopts its tunnels, which are up at once, and rekeys them a little later.
+        fabric.write("POST", "/rekey")
         spis = [fabric.tunnel(name)["spis"] for name in TOPOLOGY["slices"]]
         with contextlib.ExitStack() as stack:
             streams = [stack.enter_context(Stream(fabric, name, per_second=20)) for name in TOPOLOGY["slices"]]
