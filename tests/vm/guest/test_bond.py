@@ -6,7 +6,7 @@ import json
 from ipaddress import ip_address
 
 import pytest
-from support import eventually
+from support import PATIENCE, eventually
 from support.fabric import Fabric, pair
 from support.traffic import CANARY, Stream, Tap, Transfer, Wire
 
@@ -140,7 +140,7 @@ def test_slices_outlast_the_failure_of_either_member_and_nothing_leaves_in_clear
     with Tap(fabric, NETWORK, None) as every_member:
         bond_all_nodes(fabric, mode)
         # A node that has a new uplink adopts its tunnels, which are up at once, and rekeys them a little later.
-        fabric.write("POST", "/rekey")
+        assert fabric.api.post("/rekey", params={"wait": PATIENCE}).status_code == 200
         spis = [fabric.tunnel(name)["spis"] for name in TOPOLOGY["slices"]]
         with contextlib.ExitStack() as stack:
             streams = [stack.enter_context(Stream(fabric, name, per_second=20)) for name in TOPOLOGY["slices"]]
