@@ -5,7 +5,8 @@ from support import eventually
 DAMAGE = {
     "deleted": ["link delete {0}"],
     "downed": ["link set {0} down"],
-    "renamed": ["link set {0} down", "link set {0} name stray0", "link set stray0 up"],
+    # One request renames it and sets it up, because OVS may delete an internal port as soon as it has another name.
+    "renamed": ["link set {0} down", "link set {0} name stray0 up"],
     "recreated": ["link delete {0}", "link add {0} up type veth peer name stray0"],
     "a tap again": ["link delete {0}", "tuntap add {0} mode tap", "link set {0} up"],
 }
