@@ -94,6 +94,17 @@ def attach_containers(fabric):
         runtime.tool("add", "vfs", runtime.new_container())
 
 
+def revoke_one_node_and_leave_another_behind(fabric):
+    """Revokes the key of the node `stolen`, and changes the CA while the node `host` is away."""
+    fabric.api.put("/slices/lost", json={"endpoints": {"x": {"node": "stolen", "port": "x0"}}}).raise_for_status()
+    fabric.lab.stop("stolen", "controller", kill=True)
+    fabric.cli("node", "remove", "stolen")
+    fabric.lab.stop("host", "controller", kill=True)
+    fabric.cli("node", "cordon", "host", "--reason", "a new card")
+    root_file = fabric.system.directory_of("@server") / "state/server/new-root.pem"
+    fabric.cli("ca", "rotate", "--root-file", root_file, "--wait")
+
+
 def main(sample):
     sample.mkdir()
     fabric_keys = {
@@ -102,10 +113,11 @@ def main(sample):
         "tenants": {"acme": {"ports": {"a": ["pf0vf9"]}, "limits": LIMITS, "minimum": MINIMUM}},
         "identities": {"signatures": ["ML-DSA-87", "ML-DSA-65"], "additional": ["Falcon-512", "none"]},
         "switches": ["tor"],
-        "links": [{"between": [node, "tor"], "capacity": "10G", "mtu": 9000} for node in ("a", "b", "host")],
+        "links": [{"between": [node, "tor"], "capacity": "10G", "mtu": 9000} for node in ("a", "b", "host", "stolen")],
     }
     topology = two_nodes({"red": pair(0), "full": EVERY_KEY, "gone": pair(3)}, **fabric_keys)
     topology["nodes"]["host"] = {"address": "198.51.100.1", "uplink": "p0", "offload": "steer", "chassis": "host-1"}
+    topology["nodes"]["stolen"] = {"address": "192.0.2.4"}
     topology["slices"]["switched"], topology["ovn"] = {"ovn": {"switch": "blue"}}, REMOTES
     with Fabric.up(topology | {"slices": {"switched": topology["slices"]["switched"]}}) as fabric:
         fabric.write("PUT", "/topology", topology, wait=0)
@@ -125,8 +137,9 @@ def main(sample):
         fabric.api.delete("/slices/full/clients/stolen").raise_for_status()
         fabric.api.put("/slices/lingering", json={"endpoints": {"x": {"node": "b", "port": "x0"}}}).raise_for_status()
         attach_containers(fabric)
-        fabric.cli("node", "cordon", "host", "--reason", "a new card")
-        fabric.until(lambda now: all(node["applied_revision"] == now["revision"] for node in now["nodes"]))
+        fabric.api.post("/slices/red/rekey").raise_for_status()
+        revoke_one_node_and_leave_another_behind(fabric)
+        fabric.until(lambda now: sum(node["applied_revision"] == now["revision"] for node in now["nodes"]) == 2)
         eventually((fabric.system.directory_of("a") / "state/node/seen.json").exists)
         fabric.lab.stop("b", "controller", kill=False)  # so that the deletion stays unconfirmed
         fabric.api.delete("/slices/lingering").raise_for_status()
@@ -138,7 +151,7 @@ def main(sample):
             shutil.copytree(
                 fabric.system.directory_of(place) / "state" / part,
                 sample / part,
-                ignore=shutil.ignore_patterns("*lock*", "psk"),
+                ignore=shutil.ignore_patterns("*lock*", "*-shm", "psk"),
             )
     # A lab's VFs have no MAC address that a controller could replace.
     replaced = ReplacedMac(own="02:00:00:00:03:01", given="0a:00:00:00:03:01")

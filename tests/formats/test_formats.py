@@ -28,6 +28,7 @@ from pqslice.controller.server.recovery.backups import Backup
 from pqslice.controller.server.store import database as store
 from pqslice.controller.server.store import store_format
 from pqslice.controller.server.store.integrity import ProgressNote
+from pqslice.controller.server.traffic import history, recorder, samples, series
 from pqslice.pqc.kex import messages
 from pqslice.pqc.pki import certificates
 
@@ -49,6 +50,12 @@ def test_there_is_a_sample_of_every_format():
     for kind, name in state_directory.FILES.items():
         found = {json.loads(file.read_text())["format"] for each in SAMPLES for file in each.glob(f"*/{name}")}
         assert found == set(range(1, formats.current_format(state_directory.MIGRATIONS[kind]) + 1))
+
+
+def test_the_newest_sample_has_every_kind_of_record():
+    documents = read(SAMPLES[-1] / "backup.json")["store"]
+    missing = {kind for kind in store_format.RECORD_TYPES if not documents.get(kind)}
+    assert missing == {"sessions"}  # which backups leave out
 
 
 def remote_macs(intent):
@@ -94,6 +101,21 @@ def test_attached_endpoints_open_with_their_containers_and_stay_out_of_the_decla
     assert (attachment.namespace, attachment.name) == ("web", "shop")
     assert [str(address) for address in record.endpoints.effective[name].ip] == ["10.3.0.1/24"]
     assert not record.spec.endpoints
+
+
+def test_a_revoked_node_stays_revoked_and_one_that_missed_a_change_of_ca_can_still_catch_up():
+    state, _ = Backup.read((SAMPLES[1] / "backup.json").read_bytes())
+    assert list(state.revoked_nodes) == ["stolen"] and "stolen" not in state.members
+    assert state.nodes_left_behind == ["host"]
+
+
+def test_a_history_of_throughput_keeps_its_rates_and_its_marks(tmp_path):
+    file = shutil.copytree(SAMPLES[1] / "server", tmp_path / "server") / recorder.HISTORY_FILE
+    end = int(Backup.read((SAMPLES[1] / "backup.json").read_bytes())[1].timestamp())
+    history.HistoryWriter(file, end).close()  # as a server does when it starts
+    chart = history.read_chart(file, series.FABRIC, samples.SECONDS, range(end - 30, end), tenant=None)
+    assert chart.lines[series.TOTAL][11:14] == [0, 17869, 1430]
+    assert chart.marks[0].text == "switched was created"
 
 
 def test_a_slice_of_format_1_keeps_the_switch_that_it_had_found():
