@@ -6,12 +6,14 @@ import errno
 import functools
 import logging
 import os
+import select
 import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, NoReturn
 
 from pqslice.common.errors import PqsliceError, describe_error
+from pqslice.common.pacing import Pacer
 from pqslice.common.rate_limiter import RateLimiter
 from pqslice.common.tasks import EXPECTED_ERRORS, run_until_first_ends
 
@@ -30,14 +32,21 @@ Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter, Callable[[], obj
 
 
 async def listen(
-    host: str | None, port: int, handler: Handler, whom: str, listening: Callable[[], None] = lambda: None
+    host: str | None,
+    port: int,
+    handler: Handler,
+    whom: str,
+    listening: Callable[[], None] = lambda: None,
+    *,
+    serve_half_closed: bool = False,
 ) -> NoReturn:
     """Runs `handler` for each connection until cancelled, and calls `listening` once the port is open.
 
     `whom` says what the port is for, in the error if it cannot be opened. If the handler of an authenticated
-    connection raises an unexpected exception, this function raises it too.
+    connection raises an unexpected exception, this function raises it too. A client that has closed its end before it
+    is accepted cannot finish a handshake, and is dropped. `serve_half_closed` is for a protocol that has no handshake.
     """
-    connections = _Connections(handler)
+    connections = _Connections(handler, serve_half_closed)
     with contextlib.ExitStack() as stack:
         try:
             sockets = await _open_sockets(stack, host, port)
@@ -71,6 +80,12 @@ async def _open_sockets(stack: contextlib.ExitStack, host: str | None, port: int
     return sockets
 
 
+def _has_hung_up(connection: socket.socket) -> bool:
+    poller = select.poll()
+    poller.register(connection, select.POLLRDHUP)
+    return bool(poller.poll(0))
+
+
 class _Stranger(NamedTuple):
     """A client that has not authenticated yet."""
 
@@ -81,8 +96,9 @@ class _Stranger(NamedTuple):
 class _Connections:
     """The open connections of one listener, and the limits on new ones."""
 
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, serve_half_closed: bool) -> None:
         self._handler = handler
+        self._serve_half_closed = serve_half_closed
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._unauthenticated: dict[asyncio.StreamWriter, _Stranger] = {}  # oldest first
@@ -96,13 +112,19 @@ class _Connections:
     async def accept_forever(self, listening: socket.socket) -> NoReturn:
         """Accepts one connection at a time, and lets other tasks run in between.
 
-        A storm of connections thus waits in the kernel's backlog, and its handshakes do not hold up the daemon.
+        A storm of connections thus waits in the kernel's backlog, and its handshakes do not hold up the daemon. Those
+        whose clients have given up there get no turn, or the clients behind them would time out as well.
         """
+        pacer = Pacer()
         while True:
             try:
                 accepted, (address, *_) = await self._loop.sock_accept(listening)
             except OSError:  # the client has gone already, or the process has run out of files for now
                 await asyncio.sleep(_POLL_SECONDS)
+                continue
+            if not self._serve_half_closed and _has_hung_up(accepted):
+                accepted.close()
+                await pacer.pause_if_due()
                 continue
             with contextlib.ExitStack() as unless_served, contextlib.suppress(OSError):
                 unless_served.enter_context(accepted)

@@ -32,12 +32,12 @@ class Client:
             return False
 
 
-async def start_listener():
+async def start_listener(handler=handle, **options):
     """Returns the listener's task, and a function that connects a client to it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     is_listening = asyncio.Event()
-    task = asyncio.create_task(listener.listen("127.0.0.1", port, handle, "tests", is_listening.set))
+    task = asyncio.create_task(listener.listen("127.0.0.1", port, handler, "tests", is_listening.set, **options))
     await asyncio.wait_for(is_listening.wait(), timeout=10)
 
     async def connect(first_line=b"hello\n"):
@@ -76,6 +76,38 @@ def test_a_storm_of_clients_with_an_address_each_waits_its_turn(monkeypatch):
         task, connect = await start_listener()
         port = (await connect(b"login\n")).port
         assert all(await asyncio.gather(*(log_in_slowly(port, number) for number in range(1, 30))))
+        task.cancel()
+
+    asyncio.run(scenario())
+
+
+def test_clients_that_gave_up_in_the_backlog_get_no_turn():
+    handled = []
+
+    async def count_and_handle(reader, writer, mark_authenticated):
+        handled.append(writer)
+        await handle(reader, writer, mark_authenticated)
+
+    async def scenario():
+        task, connect = await start_listener(count_and_handle)
+        port = (await connect()).port
+        for _ in range(50):  # this blocks the event loop, so none of them is accepted meanwhile
+            with socket.create_connection(("127.0.0.1", port)) as impatient:
+                impatient.sendall(b"hello\n")
+        assert await (await connect()).is_served()
+        assert len(handled) == 2
+        task.cancel()
+
+    asyncio.run(scenario())
+
+
+def test_a_client_that_closes_its_end_after_its_request_can_be_answered():
+    async def scenario():
+        task, connect = await start_listener(serve_half_closed=True)
+        with socket.create_connection(("127.0.0.1", (await connect()).port), timeout=10) as client:
+            client.sendall(b"hello\n")
+            client.shutdown(socket.SHUT_WR)
+            assert await asyncio.to_thread(client.recv, 100) == b"hello\n"
         task.cancel()
 
     asyncio.run(scenario())

@@ -40,7 +40,7 @@ async def serve_metrics(address: str, render_page: Callable[[], bytes]) -> NoRet
             await writer.drain()
 
     host, port = parse_host_and_port(address, DEFAULT_PORT)
-    await listen(host, port, answer, "metrics")
+    await listen(host, port, answer, "metrics", serve_half_closed=True)
 
 
 async def _read_request(connection: h11.Connection, reader: asyncio.StreamReader) -> h11.Request | None:
