@@ -116,10 +116,11 @@ class Assessor:
         """Assesses stale slices until the monotonic clock reaches `until`. Returns whether none is due any more."""
         if self._inputs.clock > self._coming_up_until:
             self._coming_up = set()
-        for name in [name for name in self._stale if name not in self._coming_up]:
-            self._assess_slice(name)
-            if time.monotonic() > until:
-                return False
+        for name in list(self._stale):
+            if name not in self._coming_up:
+                self._assess_slice(name)
+                if time.monotonic() > until:
+                    return False
         return True
 
     def node(self, name: str) -> NodeStatus | None:

@@ -13,6 +13,7 @@ from pqslice.controller.server.health.fabric_health import Assessor
 from pqslice.controller.server.health.inputs import StatusInputs
 from pqslice.controller.server.health.presences import Presences
 from pqslice.controller.server.health.readings import Readings
+from pqslice.controller.server.health.reconnect_grace import ReconnectGrace
 from pqslice.controller.server.health.status import Alert, NodeStatus, SliceStatus, Status, TunnelStatus
 from pqslice.controller.server.intent.view import View
 
@@ -21,11 +22,6 @@ ASSESSMENT_TIME_SLICE = 0.01  # seconds; the slices that are left over wait for 
 # Assessing slices that nobody has asked for may take this share of the server's time.
 BACKGROUND_CPU_SHARE = 0.25
 BACKGROUND_BURST_SECONDS = 0.01
-# After the server starts, a node that has not connected is not yet down. That lasts for the first of these times, and
-# up to the second while nodes keep arriving.
-RECONNECT_GRACE_SECONDS = 6
-MAX_RECONNECT_GRACE_SECONDS = 60
-_SECONDS_BETWEEN_ARRIVALS = 3
 
 
 class HealthMonitor:
@@ -48,9 +44,7 @@ class HealthMonitor:
         self._watch = presences.watch(reassess)
         self._assessor = Assessor()
         self._created_at = datetime.now(UTC)
-        self._started_at: float | None = None
-        self._grace_ends_at = 0.0
-        self._known_nodes = 0
+        self._grace = ReconnectGrace()
 
     @property
     def status(self) -> Status:
@@ -77,6 +71,7 @@ class HealthMonitor:
         """Assesses after each change or report, records the events, and wakes the tasks that wait for status."""
         self._updated().status()
         self._assessor.take_events()  # what the server finds at its start has not just happened
+        self._grace.begin(time.monotonic())  # no node could connect during that assessment
         cpu_limiter = RateLimiter(BACKGROUND_CPU_SHARE, BACKGROUND_BURST_SECONDS)
         slices_due_at = 0.0
         is_complete = True
@@ -85,7 +80,9 @@ class HealthMonitor:
             started = time.thread_time()
             assessor = self._updated()
             is_complete = False
-            if time.monotonic() >= slices_due_at:
+            if self._grace.is_storm:  # each node that returns makes its slices stale again, and handshakes come first
+                slices_due_at = time.monotonic() + ASSESSMENT_INTERVAL
+            elif time.monotonic() >= slices_due_at:
                 slices_started = time.thread_time()
                 is_complete = assessor.assess_slices(until=time.monotonic() + ASSESSMENT_TIME_SLICE)
                 slices_due_at = time.monotonic() + cpu_limiter.spend(time.thread_time() - slices_started)
@@ -96,11 +93,13 @@ class HealthMonitor:
 
     def _updated(self) -> Assessor:
         clock = time.monotonic()
+        view = self._current_view()
+        self._grace.update(clock, missing_nodes=len(view.state.members) - len(self._presences))
         inputs = StatusInputs(
-            view=self._current_view(),
+            view=view,
             presences=self._presences,
             now=datetime.now(UTC),
-            just_started=self._is_in_grace(clock),
+            just_started=not self._grace.is_over,
             started_at=self._created_at,
             store_problem=self._store_problem(),
             clock=clock,
@@ -109,13 +108,3 @@ class HealthMonitor:
         )
         self._assessor.update(inputs, self._watch.take())
         return self._assessor
-
-    def _is_in_grace(self, clock: float) -> bool:
-        if self._started_at is None:
-            self._started_at = clock
-            self._grace_ends_at = clock + RECONNECT_GRACE_SECONDS
-        if clock < self._grace_ends_at and len(self._presences) > self._known_nodes:
-            self._known_nodes = len(self._presences)
-            extended = max(self._grace_ends_at, clock + _SECONDS_BETWEEN_ARRIVALS)
-            self._grace_ends_at = min(extended, self._started_at + MAX_RECONNECT_GRACE_SECONDS)
-        return clock < self._grace_ends_at
