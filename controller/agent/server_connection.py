@@ -14,7 +14,7 @@ from pqslice.common.codec import ProtocolError
 from pqslice.common.errors import PqsliceError, Unavailable, printable
 from pqslice.common.notifications import Trigger
 from pqslice.common.rate_limiter import RateLimiter
-from pqslice.common.tasks import retry_forever, run_until_first_ends
+from pqslice.common.tasks import EXPECTED_ERRORS, retry_forever, run_until_first_ends
 from pqslice.controller.protocol import deltas, server_messages
 from pqslice.controller.protocol.attachments import AttachAnswer, AttachRequest, DetachRequest
 from pqslice.controller.protocol.base import SERVER_PROTOCOL, Position
@@ -44,6 +44,7 @@ log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 3 * HEARTBEAT_SECONDS  # after this much silence from a server, the node tries the next one too
 RELAY_TIMEOUT_SECONDS = 10
+GOODBYE_SECONDS = 2  # for how long a node that is about to reconnect waits for the server to close the connection
 MAX_REASON_LENGTH = 300  # of a server's refusal, as it is shown here
 
 # Making reports for one server may take this share of a core, after an initial burst of CPU time.
@@ -126,7 +127,7 @@ class ServerConnection:
         await retry_forever(f"server {self._server}", self._connect_and_serve, self._record_failure)
 
     def say_goodbye(self, reason: str) -> None:
-        """Tells the server why the node is about to close the connection."""
+        """Tells the server why the node is about to close the connection, and that it will have another."""
         log.debug("leaving a server", extra={"server": self._server, "reason": reason})
         if self._channel:
             with contextlib.suppress(PqsliceError):
@@ -171,6 +172,7 @@ class ServerConnection:
                 self._channel = channel
                 self.handshake = describe_handshake(channel)
                 await run_until_first_ends(self._receive_messages(channel), self._send_reports(channel))
+                await self._prepare_to_reconnect(channel)
             except ProtocolError as error:
                 server_messages.send(channel, Refused(reason=f"it cannot follow this server: {error}"))
                 raise
@@ -180,6 +182,17 @@ class ServerConnection:
                 for answer in self._pending_attachments.values():
                     if not answer.done():
                         answer.set_exception(Unavailable("the connection to the server has broken"))
+
+    async def _prepare_to_reconnect(self, channel: Channel) -> None:
+        """Ends a connection whose certificates are out of date. The server counts as starting until the next works."""
+        self._working_since = None
+        self._is_first_attempt = True
+        self.say_goodbye("it left to connect with new certificates")
+        # Closing with a message unread would reset the connection, and the server might never see the goodbye.
+        with contextlib.suppress(*EXPECTED_ERRORS):
+            async with asyncio.timeout(GOODBYE_SECONDS):
+                while True:
+                    await channel.read()
 
     async def _receive_messages(self, channel: Channel) -> None:
         """Returns, so that the node reconnects, when it gets a new certificate or the server's root CA is retired."""

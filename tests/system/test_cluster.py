@@ -181,7 +181,13 @@ def test_the_ca_changes_without_a_cordoned_node_which_then_catches_up(cluster):
     def retired_keys():
         return list(cluster.system.directory.glob("*/state/server/retired-*"))
 
+    def events_about_a():
+        stream = cluster.api.get("/events", params={"history": True, "follow": False}).text
+        events = [json.loads(data) for data in re.findall("^data: (.*)", stream, re.MULTILINE)]
+        return [event for event in events if event.get("nodes") == ["a"]]
+
     (old,) = roots_in_use(cluster)
+    earlier_events = events_about_a()
     cluster.lab.stop("b", "controller", kill=True)
     cluster.cli("node", "cordon", "b", "--reason", "new firmware")
     root_file = cluster.system.directory_of("@server") / "interim-root.pem"
@@ -191,6 +197,7 @@ def test_the_ca_changes_without_a_cordoned_node_which_then_catches_up(cluster):
     cluster.until_warned("ca_left_behind", "node_cordoned")
     assert "cordoned" in cluster.cli("status").stdout
     cluster.cli("slice", "rekey", "red", "--wait")
+    assert events_about_a() == earlier_events, "a was taken for down while it reconnected under the new root"
 
     cluster.lab.start("b", "controller")
     cluster.cli("node", "uncordon", "b", "--wait")

@@ -52,7 +52,7 @@ def _presence_of(name: str, inputs: StatusInputs) -> NodePresence | None:
     """A server may still remember the machine that had the node's name before it was replaced."""
     presence = inputs.presences.get(name)
     member = inputs.view.state.members.get(name)
-    if presence and presence.disconnect_reason and presence.fingerprint:
+    if presence and not presence.is_connected and presence.fingerprint:
         return presence if member and member.fingerprint == presence.fingerprint else None
     return presence
 

@@ -14,6 +14,9 @@ from pqslice.controller.protocol.report import Report, TunnelReport
 from pqslice.controller.protocol.warning_codes import WarningCode
 
 THIS_SERVER = ""  # in place of a server's address
+# A node's last report stands for this long while the node gets a new connection, because it has said that it will or
+# because its server was lost.
+RECONNECT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,11 @@ class NodePresence:
     # its server has checked, although it was sent none of them.
     is_up_to_date: bool = False
     outdated_version: str | None = None  # the node's release, if that is too old to be sent an intent
+    is_reconnecting: bool = False  # the connection has ended in good order, and `report` stands until the next one
+
+    @property
+    def is_connected(self) -> bool:
+        return not self.disconnect_reason and not self.is_reconnecting
 
     def key_age(self, tunnel: TunnelReport, now: float) -> float | None:
         """The age in seconds of a tunnel's outbound key, when this server's monotonic clock shows `now`."""
@@ -62,6 +70,22 @@ class Share:
     presences: dict[str, NodePresence] = field(default_factory=dict)
     counters: dict[str, EncodedCounters] = field(default_factory=dict)
     checked_revision: int = 0  # the server has sent its nodes whatever the revisions up to this one hold for them
+
+    def applied_revision(self, node: str) -> int:
+        presence = self.presences[node]
+        if presence.report is None:
+            return 0
+        if presence.is_up_to_date:
+            return max(presence.report.applied_revision, self.checked_revision)
+        return presence.report.applied_revision
+
+    def frozen_presence(self, node: str) -> NodePresence:
+        """The node's presence as it is now, for a connection that has ended: it gains no further revision."""
+        presence = self.presences[node]
+        if presence.report is None:
+            return presence
+        report = presence.report.model_copy(update={"applied_revision": self.applied_revision(node)})
+        return dataclasses.replace(presence, report=report, is_up_to_date=False, heard_at=time.time())
 
 
 class Watch:
@@ -103,7 +127,7 @@ class Presences(Mapping[str, NodePresence]):
     def server_of(self, node: str) -> str | None:
         """The address of the server that the node is connected to, which may be `THIS_SERVER`."""
         share = self._chosen.get(node)
-        if share is None or share.presences[node].disconnect_reason:
+        if share is None or not share.presences[node].is_connected:
             return None
         return next((server for server, candidate in self._shares.items() if candidate is share), None)
 
@@ -120,14 +144,7 @@ class Presences(Mapping[str, NodePresence]):
     def applied_revision(self, node: str) -> int:
         """The latest revision that is in effect on the node, whether or not that revision concerned the node."""
         share = self._chosen.get(node)
-        if share is None:
-            return 0
-        presence = share.presences[node]
-        if presence.report is None:
-            return 0
-        if presence.is_up_to_date:
-            return max(presence.report.applied_revision, share.checked_revision)
-        return presence.report.applied_revision
+        return share.applied_revision(node) if share else 0
 
     def highest_checked_revision(self) -> int:
         """The latest revision that this server, or any that it reaches, has had from the store."""
@@ -147,7 +164,7 @@ class Presences(Mapping[str, NodePresence]):
         """Records a node's latest report or its disconnection. None makes the server forget the node."""
         share = self._share_of(server)
         _store(share, node, presence)
-        if presence and not presence.disconnect_reason:
+        if presence and presence.is_connected:
             _store(self._left_behind, node, None)
         self._choose(node)
         self._announce(node, is_own=share is self.own)
@@ -177,13 +194,10 @@ class Presences(Mapping[str, NodePresence]):
         """Keeps the last reports of a server's nodes while those move to other servers. Returns what is kept."""
         share = self._shares.pop(server, Share())
         kept = {}
-        for node, presence in share.presences.items():
+        for node in share.presences:
             if self._chosen[node] is share:
-                if presence.report:
-                    report = presence.report.model_copy(update={"applied_revision": self.applied_revision(node)})
-                    presence = dataclasses.replace(presence, report=report, is_up_to_date=False, heard_at=time.time())
-                kept[node] = presence
-                _store(self._left_behind, node, presence)
+                kept[node] = share.frozen_presence(node)
+                _store(self._left_behind, node, kept[node])
                 if node in share.counters:
                     self._left_behind.counters[node] = share.counters[node]
             self._choose(node)
@@ -199,6 +213,12 @@ class Presences(Mapping[str, NodePresence]):
                 self._choose(node)
                 self._announce(node, is_own=False)
 
+    def expect_reconnection(self, node: str) -> NodePresence:
+        """Keeps the last report of one of this server's nodes, which has left in good order. Returns what is kept."""
+        kept = dataclasses.replace(self.own.frozen_presence(node), is_reconnecting=True, since=time.time())
+        self.set(node, kept)
+        return kept
+
     def _share_of(self, server: str) -> Share:
         if server not in self._shares:
             self._shares[server] = Share()
@@ -207,8 +227,8 @@ class Presences(Mapping[str, NodePresence]):
     def _choose(self, node: str) -> None:
         def preference(share: Share) -> tuple[bool, bool, float]:
             presence = share.presences[node]
-            is_connected = not presence.disconnect_reason
-            return is_connected, is_connected and share is not self._left_behind, presence.since
+            is_live = presence.is_connected and share is not self._left_behind
+            return is_live, presence.is_connected, presence.since
 
         candidates = [share for share in (*self._shares.values(), self._left_behind) if node in share.presences]
         if candidates:

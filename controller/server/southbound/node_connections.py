@@ -28,7 +28,7 @@ from pqslice.controller.protocol.server_messages import (
 )
 from pqslice.controller.protocol.warning_codes import WarningCode
 from pqslice.controller.server.auth.tokens import Caller
-from pqslice.controller.server.health.presences import NodePresence
+from pqslice.controller.server.health.presences import RECONNECT_SECONDS, NodePresence
 from pqslice.controller.server.intent import client_records
 from pqslice.controller.server.pki.deployment import Deployment
 from pqslice.controller.server.pki.server_credentials import ServerCredentials
@@ -205,6 +205,7 @@ class NodeConnections:
         attach_requests = AttachRequests(self._service, session)
         reason = "the server is stopping"
         code = WarningCode.NODE_UNREACHABLE
+        will_reconnect = True
         try:
             await session.receive_forever(self._handle_request, attach_requests.start)
         except EXPECTED_ERRORS as error:
@@ -212,15 +213,32 @@ class NodeConnections:
             nodes_code = error.code if isinstance(error, NodeLeftError) else ""
             if nodes_code == "clock":
                 code = WarningCode.CLOCK
-            level = logging.INFO if nodes_code == "moved" else logging.WARNING
+            will_reconnect = nodes_code == "moved"
+            level = logging.INFO if will_reconnect else logging.WARNING
             log.log(level, "disconnected: %s", reason, extra={"node": name})
         finally:
             attach_requests.cancel()
             if self._sessions.get(name) is session:
                 del self._sessions[name]
-                # Status gives the reason why a member is not connected. A node that is not a member is forgotten.
-                self._service.set_presence(name, session.ended_presence(reason, code) if session.is_member else None)
+                self._record_departure(session, session.ended_presence(reason, code), will_reconnect)
                 log.debug("node left", extra={"node": name, "reason": reason, "connected_nodes": len(self._sessions)})
+
+    def _record_departure(self, session: NodeSession, ended: NodePresence, will_reconnect: bool) -> None:
+        """Status gives the reason why a member is not connected, unless it comes back in time after a planned end."""
+        name = session.name
+        presences = self._service.presences
+        if not session.is_member:
+            presences.set(name, None)
+        elif will_reconnect and name in presences.own.presences and session.has_reported:
+            kept = presences.expect_reconnection(name)
+
+            def give_up() -> None:
+                if presences.own.presences.get(name) is kept:
+                    presences.set(name, ended)
+
+            asyncio.get_running_loop().call_later(RECONNECT_SECONDS, give_up)
+        else:
+            presences.set(name, ended)
 
     def _check_credentials(self, session: NodeSession) -> None:
         """Raises if the node's key or CA is no longer trusted. Sends the node a new certificate if one is due."""

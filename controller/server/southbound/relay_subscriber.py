@@ -18,7 +18,7 @@ from pqslice.controller.protocol.server_messages import Refused, TraceReply, Tra
 from pqslice.controller.runtime.addresses import parse_host_and_port
 from pqslice.controller.runtime.crypto_inventory import describe_handshake
 from pqslice.controller.runtime.settings import NODE_PORT
-from pqslice.controller.server.health.presences import EncodedCounters, NodePresence
+from pqslice.controller.server.health.presences import RECONNECT_SECONDS, EncodedCounters, NodePresence
 from pqslice.controller.server.service import Service
 from pqslice.controller.server.southbound import relay_messages
 from pqslice.controller.server.southbound.relay_messages import (
@@ -34,7 +34,6 @@ from pqslice.pqc.transport.tls import TlsContext
 
 log = logging.getLogger(__name__)
 
-FAILOVER_SECONDS = 10  # for this long after a server is lost, its nodes' last reports stand while they move
 CLOCK_TOLERANCE = 1  # seconds; a smaller change between two servers' clocks is taken for a delay
 FIRST_FORMAT_WITH_RELAY = 2  # a server that writes an earlier store format is too old to relay anything
 
@@ -127,7 +126,7 @@ class _Subscription:
             self._clock_offset = None
             kept = self._presences.lose_server(self._server)
             reason = f"it was connected to the server at {self._server}, which this server has lost"
-            asyncio.get_running_loop().call_later(FAILOVER_SECONDS, self._presences.give_up, kept, reason)
+            asyncio.get_running_loop().call_later(RECONNECT_SECONDS, self._presences.give_up, kept, reason)
 
     async def _send_heartbeats(self, channel: Channel) -> None:
         """Returns, so that the connection is opened again, once the other server's root CA is retired."""

@@ -4,6 +4,7 @@ connections. The nodes have no data path."""
 import asyncio
 import contextlib
 import json
+import threading
 
 import pytest
 from support import PATIENCE, eventually
@@ -17,7 +18,7 @@ from pqslice.controller.protocol.base import Position
 from pqslice.controller.protocol.intent import Intent
 from pqslice.controller.runtime.state_directory import SeenPosition
 from pqslice.controller.server.recovery import rollback
-from pqslice.controller.server.southbound import intent_sender
+from pqslice.controller.server.southbound import intent_sender, node_connections
 from pqslice.pqc.transport.tls import TlsContext
 
 WAIT = {"wait": PATIENCE}
@@ -97,6 +98,57 @@ def test_counters_and_heartbeats_leave_the_assessed_status_alone(fabric):
     assert 'pqslice_tunnel_bytes_total{direction="tx",node="a",peer="b"' in fabric.api.get("http://x/metrics").text
     assert fabric.run(lambda: service.status) is assessed
     assert all(service.presences[name] is presences[name] for name in "ab")
+
+
+def renew_and_hold_back(fabric, name, monkeypatch):
+    """Sends the node a new certificate. Its next connection is accepted only once the returned event is set."""
+    nodes = fabric.server.nodes
+    accept = nodes.credentials.tls.accept
+    is_calling = threading.Event()
+    may_connect = fabric.run(asyncio.Event)
+
+    async def accept_later(*arguments, **options):
+        is_calling.set()
+        await may_connect.wait()
+        return await accept(*arguments, **options)
+
+    monkeypatch.setattr(nodes.credentials.tls, "accept", accept_later)
+    session = nodes._sessions[name]
+    fabric.run(lambda: session.send(nodes.credentials.issue(name, session.peer.keys)))
+    assert is_calling.wait(PATIENCE)
+    eventually(lambda: name not in nodes._sessions)
+    return may_connect
+
+
+def test_a_node_stays_up_while_it_reconnects_with_a_new_certificate_but_gains_no_revision(fabric, monkeypatch):
+    monkeypatch.setattr(node_connections, "RECONNECT_SECONDS", 2 * PATIENCE)
+    before = fabric.status()["revision"]
+    eventually(lambda: fabric.applied() == {"a": before, "b": before, "c": 0})
+    may_connect = renew_and_hold_back(fabric, "b", monkeypatch)
+
+    assert [node["state"] for node in fabric.status()["nodes"][:2]] == ["up", "up"]
+    assert fabric.api.patch("/slices/red", json={"dscp": 1}, params={"wait": 0.3}).status_code == 202
+    eventually(lambda: fabric.applied() == {"a": before + 1, "b": before, "c": 0})
+    fabric.run(may_connect.set)
+    eventually(lambda: fabric.applied()["b"] == before + 1)
+    assert '"down"' not in fabric.api.get("/events", params={"history": True, "follow": False}).text
+
+
+def test_a_node_does_not_count_on_a_server_to_which_it_is_reconnecting(fabric, monkeypatch):
+    """It would leave its other server for this one, and have none."""
+    monkeypatch.setattr(server_connection, "PATIENCE_SECONDS", 2 * PATIENCE)
+    connections = fabric.nodes["b"].connections
+    may_connect = renew_and_hold_back(fabric, "b", monkeypatch)
+    assert fabric.run(lambda: (connections.in_use, connections.is_starting)) == (None, True)
+    fabric.run(may_connect.set)
+    eventually(lambda: connections.in_use)
+
+
+def test_a_node_that_leaves_in_good_order_and_does_not_come_back_is_down(fabric, monkeypatch):
+    monkeypatch.setattr(node_connections, "RECONNECT_SECONDS", 0.2)
+    renew_and_hold_back(fabric, "b", monkeypatch)
+    node = eventually(lambda: (found := fabric.status()["nodes"][1])["state"] == "down" and found)
+    assert "it left to connect with new certificates" in node["reason"]
 
 
 def test_a_node_of_the_earlier_protocol_is_sent_only_heartbeats_and_is_named(fabric):

@@ -32,6 +32,21 @@ def test_only_the_nodes_own_server_vouches_for_a_revision():
     assert presences.applied_revision("a") == 7
 
 
+def test_a_node_that_has_left_in_good_order_counts_until_there_is_later_news_of_it():
+    presences = Presences()
+    presences.set("a", ended(since=1), "two")
+    presences.set("a", connected(since=2))
+    presences.set_checked_revision(7)
+    left_at = presences.expect_reconnection("a").since
+    presences.set_checked_revision(9)
+    assert (presences.applied_revision("a"), presences.server_of("a")) == (7, None)
+
+    presences.set("a", connected(since=left_at - 3, applied=9), "two")
+    assert (presences.applied_revision("a"), presences.server_of("a")) == (9, "two")
+    presences.set("a", ended(since=left_at + 1, reason="reset"), "two")
+    assert presences["a"].disconnect_reason == "reset"
+
+
 def test_a_lost_servers_nodes_keep_their_last_report_for_a_while_but_gain_no_revision():
     presences = Presences()
     for node in "ab":
