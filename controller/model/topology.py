@@ -362,6 +362,9 @@ class Attach(Section):
         return self.nodes == ALL_NODES or node in self.nodes
 
 
+Shape = tuple[str | None, ...]
+
+
 class Slice(Defaults):
     """One tenant's encrypted layer-2 network."""
 
@@ -435,6 +438,11 @@ class Slice(Defaults):
         if self.clients:
             nodes.add(self.clients.gateway)
         return sorted(nodes)
+
+    @property
+    def shape(self) -> Shape:
+        """Slices of equal shape have their tunnels between the same nodes."""
+        return (self.connectivity, self.hub, *self.members)
 
     @property
     def guests(self) -> dict[str, Client]:

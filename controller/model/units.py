@@ -1,5 +1,6 @@
 """Parses rates, sizes and durations as people write them, and formats each in one canonical spelling."""
 
+import functools
 import re
 from fractions import Fraction
 
@@ -81,6 +82,7 @@ def format_rate(rate: int) -> str:
     return number + prefix.upper()
 
 
+@functools.lru_cache  # nearly all slices have the same `rekey_bytes`
 def format_size(size: int) -> str:
     """Writes bytes in the shortest exact spelling, like `64TB` or `1TiB`."""
     spellings = []

@@ -1,4 +1,4 @@
-"""Formats the standard library's log records with structlog, as text or as JSON.
+"""Formats the standard library's log records as text or as JSON, with structlog's renderers.
 
 A JSON record has the keys `time`, `level` and `message`, then every `extra` field, and `trace` if there is a traceback.
 A text record has the same in the same order:
@@ -13,38 +13,47 @@ from datetime import UTC, datetime
 from typing import Any
 
 from structlog.processors import JSONRenderer, LogfmtRenderer
-from structlog.stdlib import ExtraAdder, ProcessorFormatter
-from structlog.typing import EventDict, WrappedLogger
 
 from pqslice.common.errors import printable
 
 _MAX_TEXT_LENGTH = 2000  # of the message, and of each field, in a text record
 _STANDARD_KEYS = ("time", "level", "message", "trace")
+# Every other attribute of a record is an `extra` field. Another handler's formatter may have added the last two.
+_RECORD_ATTRIBUTES = frozenset([*vars(logging.makeLogRecord({})), "message", "asctime"])
 
-_add_extra_fields = ExtraAdder()
-_render_fields = LogfmtRenderer()
-
-
-def make_formatter(*, as_json: bool) -> logging.Formatter:
-    return ProcessorFormatter(processors=[_collect_fields, JSONRenderer() if as_json else _render_text])
+_render_json = JSONRenderer()
+_render_logfmt = LogfmtRenderer()
 
 
-def _collect_fields(logger: WrappedLogger, level: str, event: EventDict) -> EventDict:
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return str(_render_json(None, "", _collect_fields(record)))
+
+
+class TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        """Escapes control characters, so that a peer's text cannot start a record of its own."""
+        fields = _collect_fields(record)
+        trace = fields.pop("trace", "")
+        texts = {key: printable(str(value), _MAX_TEXT_LENGTH) for key, value in fields.items()}
+        parts = [texts.pop("time"), texts.pop("level"), texts.pop("message")]
+        if texts:
+            parts.append(_render_logfmt(None, "", texts))
+        # Only a traceback takes more lines. They are indented, because an exception's message may quote a peer.
+        trace_lines = [f"  {printable(line, _MAX_TEXT_LENGTH)}" for line in trace.splitlines()]
+        return "\n".join([" ".join(parts), *trace_lines])
+
+
+def _collect_fields(record: logging.LogRecord) -> dict[str, Any]:
     """Returns everything that the record shows, in order."""
-    record = event["_record"]
     time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-    fields: dict[str, Any] = {"time": time, "level": level, "message": event["event"]}
-
-    extra = _add_extra_fields(logger, level, {"_record": record})
-    # Another handler's formatter may have added `message` and `asctime` to the record.
-    for key in ("_record", "message", "asctime"):
-        extra.pop(key, None)
-    for key, value in extra.items():
-        name = f"extra_{key}" if key in _STANDARD_KEYS else key
-        fields[name] = _to_json_value(value)
-
-    if "exc_info" in event:
-        fields["trace"] = "".join(traceback.format_exception(*event["exc_info"])).rstrip("\n")
+    fields: dict[str, Any] = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
+    for key, value in vars(record).items():
+        if key not in _RECORD_ATTRIBUTES:
+            name = f"extra_{key}" if key in _STANDARD_KEYS else key
+            fields[name] = _to_json_value(value)
+    if record.exc_info:
+        fields["trace"] = "".join(traceback.format_exception(*record.exc_info)).rstrip("\n")
     return fields
 
 
@@ -57,15 +66,3 @@ def _to_json_value(value: object) -> object:
     if isinstance(value, list | tuple | set | frozenset):
         return [_to_json_value(item) for item in value]
     return str(value)
-
-
-def _render_text(logger: WrappedLogger, level: str, fields: EventDict) -> str:
-    """Escapes control characters, so that a peer's text cannot start a record of its own."""
-    trace = fields.pop("trace", "")
-    texts = {key: printable(str(value), _MAX_TEXT_LENGTH) for key, value in fields.items()}
-    parts = [texts.pop("time"), texts.pop("level"), texts.pop("message")]
-    if texts:
-        parts.append(_render_fields(logger, level, texts))
-    # Only a traceback takes more lines. They are indented, because an exception's message may quote a peer.
-    trace_lines = [f"  {printable(line, _MAX_TEXT_LENGTH)}" for line in trace.splitlines()]
-    return "\n".join([" ".join(parts), *trace_lines])

@@ -56,11 +56,11 @@ class RateLimitFilter(logging.Filter):
 def configure_logging(settings: Settings) -> None:
     """Sends all log records to stderr, with the level and the format that the settings give."""
     # structlog is slow to import, and only the daemons need it.
-    from pqslice.controller.runtime.log_format import make_formatter
+    from pqslice.controller.runtime.log_format import JsonFormatter, TextFormatter
 
     handler = logging.StreamHandler()
     handler.addFilter(RateLimitFilter(is_debugging=settings.log_level == "debug"))
-    handler.setFormatter(make_formatter(as_json=settings.log_format == "json"))
+    handler.setFormatter(JsonFormatter() if settings.log_format == "json" else TextFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     # The level applies to pqslice's loggers only. A library's debug output may hold netlink messages with keys.
     logging.getLogger("pqslice").setLevel(settings.log_level.upper())

@@ -50,7 +50,8 @@ class Service:
 
     def __init__(self, progress: ProgressNote) -> None:
         self._reassess = Trigger()
-        self.store_changed = ChangeNotifier(self._reassess)  # notified when the store's state or availability changes
+        self.send_intents = Trigger()
+        self.store_changed = ChangeNotifier(self._on_store_change)  # of the store's state or availability
         self.store = Store(self.store_changed, progress)
         self.presences = Presences()  # each node's connection and latest report, by node
         self.health = HealthMonitor(self.presences, self._reassess, lambda: self.view, self._store_problem)
@@ -61,6 +62,10 @@ class Service:
         self._view: View | None = None
         self._draft_view: View | None = None  # of the latest draft since `_view`
         self._intents: IntentCache | None = None
+
+    def _on_store_change(self) -> None:
+        self.send_intents()  # first, so that the nodes are at work while the server assesses the change
+        self._reassess()
 
     @property
     def state(self) -> State:

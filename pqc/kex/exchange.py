@@ -316,6 +316,9 @@ class KeyExchange:
                 peer_can_receive = tunnel.outbound_spi in peer_sas.receiving
                 if not (can_receive and peer_can_receive):
                     tunnel.agreed_proposal = None
+                if peer_sas.sending is None and not self.is_initiator:
+                    # The initiator knows that it has no keys, so a Request would only cross its Offer.
+                    tunnel.retry_at = now + timing.FIRST_OFFER_PATIENCE
             self._alarms.schedule(slice_id, IMMEDIATELY)
 
     def _on_request(self, request: Request, tunnel: TunnelKeying) -> list[Action]:

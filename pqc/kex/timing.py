@@ -34,6 +34,9 @@ EXCHANGE_TIMEOUT = 10.0
 FIRST_RETRY_DELAY = 0.2
 MAX_RETRY_DELAY = 5.0
 
+# How long the responder holds back its Request when the initiator's Hello shows that an Offer will come anyway.
+FIRST_OFFER_PATIENCE = 5.0
+
 # The wait before an unanswered Request is sent again. The channel loses nothing, so the tunnel is most likely in the
 # initiator's queue. With thousands of tunnels in that queue, quick repeats would crowd out the exchanges themselves.
 REQUEST_REPEAT_DELAY = 30.0

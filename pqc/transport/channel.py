@@ -104,10 +104,9 @@ class Channel:
 
     async def receive(self, limit: int) -> bytes:
         """Returns the next message. A message of more than `limit` bytes is an error."""
-        length = int.from_bytes(await self._read_exactly(_LENGTH_PREFIX_BYTES), "big")
-        if length > limit:
-            raise ChannelError(f"the peer sent a message of {length} bytes, over the limit of {limit}")
-        return await self._read_exactly(length)
+        while (message := self._take_message(limit)) is None:
+            await self._wait_for_more_plaintext()
+        return message
 
     async def receive_batch(self, limit: int) -> list[bytes]:
         """Waits for the next message, and returns it together with later messages that have already arrived."""
@@ -115,8 +114,8 @@ class Channel:
         with contextlib.suppress(SSL.WantReadError), self._tls_call():
             while len(self._plaintext) < _CHUNK_BYTES:
                 self._plaintext += self._tls.recv(_CHUNK_BYTES)
-        while self._has_whole_message():
-            batch.append(await self.receive(limit))
+        while (message := self._take_message(limit)) is not None:
+            batch.append(message)
         return batch
 
     def write(self, data: bytes) -> None:
@@ -126,8 +125,11 @@ class Channel:
 
     async def read(self) -> bytes:
         """Waits for bytes that the peer has sent with `write`, and returns at least one."""
-        await self._wait_for_plaintext(1)
-        return await self._read_exactly(len(self._plaintext))
+        if not self._plaintext:
+            await self._wait_for_more_plaintext()
+        data = bytes(self._plaintext)
+        self._plaintext.clear()
+        return data
 
     def close(self, at_once: bool = False) -> None:
         """Closes the connection. With `at_once`, unsent bytes are discarded."""
@@ -182,23 +184,28 @@ class Channel:
         """Returns the certificates as the TLS server sent them, leaf first."""
         return self._tls.get_peer_cert_chain(as_cryptography=True) or []
 
-    def _has_whole_message(self) -> bool:
+    def _take_message(self, limit: int) -> bytes | None:
+        """Returns the next message, or None if some of it has yet to be decrypted."""
+        if len(self._plaintext) < _LENGTH_PREFIX_BYTES:
+            return None
         length = int.from_bytes(self._plaintext[:_LENGTH_PREFIX_BYTES], "big")
-        return _LENGTH_PREFIX_BYTES + length <= len(self._plaintext)
+        if length > limit:
+            raise ChannelError(f"the peer sent a message of {length} bytes, over the limit of {limit}")
+        end = _LENGTH_PREFIX_BYTES + length
+        if len(self._plaintext) < end:
+            return None
+        message = bytes(self._plaintext[_LENGTH_PREFIX_BYTES:end])
+        del self._plaintext[:end]
+        return message
 
-    async def _wait_for_plaintext(self, length: int) -> None:
-        while len(self._plaintext) < length:
+    async def _wait_for_more_plaintext(self) -> None:
+        while True:
             try:
                 with self._tls_call():
                     self._plaintext += self._tls.recv(_CHUNK_BYTES)
+                return
             except SSL.WantReadError:
                 await self._read_from_network()
-
-    async def _read_exactly(self, length: int) -> bytes:
-        await self._wait_for_plaintext(length)
-        data = bytes(self._plaintext[:length])
-        del self._plaintext[:length]
-        return data
 
     async def _read_from_network(self) -> None:
         """Waits for bytes from the peer, and hands them to OpenSSL."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from pqslice.common.incremental import changed_keys
-from pqslice.controller.model.topology import Fabric, Link, Slice
+from pqslice.controller.model.topology import Fabric, Link, Shape, Slice
 
 # The bytes outside the ciphertext: UDP, ESP's header with its IV, and the ICV. UDP is always counted, so that a slice's
 # MTU does not change with a node's backend.
@@ -46,7 +46,7 @@ class Underlay:
             if receiver in self._switches:
                 self._adjacent_switches[sender].append(receiver)
         self._distances_by_source: dict[str, dict[str, int]] = {}
-        self._smallest_mtu_links: dict[tuple[object, ...], Link | None] = {}  # a cache, by a slice's shape
+        self._smallest_mtu_links: dict[Shape, Link | None] = {}  # a cache
 
     def links_of(self, node: str) -> list[Link]:
         return self._links_by_end.get(node, [])
@@ -108,7 +108,7 @@ class Underlay:
 
     def link_with_smallest_mtu(self, slice_: Slice) -> Link | None:
         """Among the links that the slice's tunnels may cross, the one with the smallest MTU. None if there are none."""
-        shape = (slice_.connectivity, slice_.hub, *slice_.members)
+        shape = slice_.shape
         if shape not in self._smallest_mtu_links:
             if len(self._smallest_mtu_links) >= _MAX_CACHED_SHAPES:
                 self._smallest_mtu_links.clear()

@@ -288,6 +288,8 @@ def _is_same_value(key: str, first: Any, second: Any) -> bool:
     """Compares two values of the fabric-wide key `key`."""
     if key == "defaults":  # stating a built-in value matters here, because a stated default limits tenants
         return bool(first.explicit_settings() == second.explicit_settings())
+    if first == second:
+        return True
     return Fabric.model_construct(**{key: first}).canonical() == Fabric.model_construct(**{key: second}).canonical()
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pqslice.common.incremental import changed_keys
 from pqslice.common.tables import IndexedTable, Table, Totals
-from pqslice.controller.model.topology import Client, Defaults, Node, Slice, Tenant, Topology
+from pqslice.controller.model.topology import Client, Defaults, Node, Shape, Slice, Tenant, Topology
 from pqslice.controller.model.validation.admission import MtuFit, booked_bandwidth, fit_mtu
 from pqslice.controller.model.validation.claims import Claims
 from pqslice.controller.model.validation.slice_change import SliceChange
@@ -115,7 +115,9 @@ class View:
         self.claims: Claims = earlier.claims.copy() if earlier else Claims()  # what all slices take
         # By tenant and key of `limits`.
         self.tenant_use: Totals[tuple[str, str]] = earlier.tenant_use.copy() if earlier else Totals()
-        self._mtu_fits: Table[str, MtuFit | None] = earlier._mtu_fits.copy() if earlier else Table()  # a cache
+        # Two caches, by `Slice.shape`.
+        self._mtu_fits: dict[Shape, MtuFit | None] = {}
+        self._largest_fitting_mtus: dict[Shape, int] = {}
 
         self._update_nodes_and_tenants(old_source)
         tables = {"nodes": self._nodes, "tenants": self._tenants, "slices": self._slices}
@@ -179,10 +181,8 @@ class View:
             self.claims.take(change, self._nodes)
             self.tenant_use.subtract_all(_use_of(change.old))
             self.tenant_use.add_all(_use_of(change.new))
-            if not change.only_endpoints:
-                self._mtu_fits.pop(change.name, None)
-                if change.new:
-                    self.claims.booked.add_all(booked_bandwidth(change.new, self.underlay))
+            if change.new and not change.only_endpoints:
+                self.claims.booked.add_all(booked_bandwidth(change.new, self.underlay))
 
     def follow_allocations(self) -> None:
         """Makes this the view of its draft again, after edits that `topology` does not show, such as a new VNI."""
@@ -245,9 +245,11 @@ class View:
 
     def mtu_fit(self, name: str) -> MtuFit | None:
         """The largest MTU that the slice's uplinks and links can carry now, and which of them is the bottleneck."""
-        if name not in self._mtu_fits:
-            self._mtu_fits[name] = fit_mtu(self.topology.slices[name], self.topology, self.underlay, self.uplink_mtus)
-        return self._mtu_fits[name]
+        spec = self.topology.slices[name]
+        shape = spec.shape
+        if shape not in self._mtu_fits:
+            self._mtu_fits[shape] = fit_mtu(spec, self.topology, self.underlay, self.uplink_mtus)
+        return self._mtu_fits[shape]
 
     def mtu(self, name: str) -> int:
         """The slice's MTU: the one that it states, or else the pinned one, lowered to suit its IKEv2 gateways."""
@@ -255,8 +257,9 @@ class View:
         if spec.mtu:
             return spec.mtu
         underlay_limit = self.state.slices[name].mtu or self.largest_fitting_mtu(name)
-        gateway_limits = [gateway.mtu for gateway in (spec.gateways or {}).values()]
-        return min([underlay_limit, *gateway_limits])
+        if not spec.gateways:
+            return underlay_limit
+        return min(underlay_limit, *(gateway.mtu for gateway in spec.gateways.values()))
 
     def largest_fitting_mtu(self, name: str) -> int:
         """The MTU that the slice would get if it were created now.
@@ -264,6 +267,12 @@ class View:
         An uplink that is too small for any slice is ignored here. Status warns of it.
         """
         spec = self.topology.slices[name]
+        shape = spec.shape
+        if shape not in self._largest_fitting_mtus:
+            self._largest_fitting_mtus[shape] = self._find_largest_fitting_mtu(spec)
+        return self._largest_fitting_mtus[shape]
+
+    def _find_largest_fitting_mtu(self, spec: Slice) -> int:
         nodes = spec.members
         ip_version = self.topology.nodes[nodes[0]].address.version if nodes else 4
         usable_uplinks = {

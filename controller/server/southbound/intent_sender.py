@@ -8,7 +8,6 @@ from typing import NoReturn
 
 from pqslice.common import codec
 from pqslice.common.errors import PqsliceError
-from pqslice.common.notifications import Trigger
 from pqslice.common.pacing import Pacer
 from pqslice.common.tasks import run_until_first_ends
 from pqslice.controller.protocol.base import Position
@@ -34,7 +33,7 @@ class IntentSender:
         self._service = service
         self._sessions = sessions
         self._check_credentials = check_credentials
-        self._wake_up = Trigger()
+        self._wake_up = service.send_intents
         self._new: set[str] = set()  # the nodes that have just sent their first report
         self._unfinished: set[str] = set()  # the nodes that the next round must visit, whatever has changed
         self._checked = Position()
@@ -47,18 +46,13 @@ class IntentSender:
         self._wake_up()
 
     async def run(self) -> None:
-        await run_until_first_ends(self._watch_store(), self._send_changes(), self._send_heartbeats())
-
-    async def _watch_store(self) -> NoReturn:
-        changes = self._service.store_changed
-        while True:
-            self._wake_up()
-            await changes.wait_for_change()
+        await run_until_first_ends(self._send_changes(), self._send_heartbeats())
 
     async def _send_changes(self) -> NoReturn:
         service = self._service
         checked_view = service.view
         checked_doubts = self._doubts()
+        self._wake_up()
         while True:
             await self._wake_up.wait(None)
             view = service.view
