@@ -7,9 +7,10 @@ misread. The older release then refuses that message.
 
 from typing import Annotated, Any, Generic, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from pqslice.common.errors import PqsliceError
+from pqslice.common.frozen_model import FrozenModel
 
 PROTOCOL = 1  # the version of a message that every release reads alike
 MAX_PROTOCOL = 2  # the highest version that this release understands
@@ -20,10 +21,10 @@ class ProtocolError(PqsliceError):
     """The other end broke the protocol, so the connection must be closed."""
 
 
-class Envelope(BaseModel):
+class Envelope(FrozenModel):
     """The base class of all messages. Each subclass gives `type` one fixed value."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False)
 
     protocol: int = PROTOCOL
     type: str

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterator
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from pqslice.common.errors import MAX_PROBLEMS
+from pqslice.common.frozen_model import FrozenModel
 from pqslice.controller.model.values import Name
 
 Json = dict[str, Any]
@@ -19,10 +20,10 @@ ByName = Annotated[dict[Name, Entry], Field(fail_fast=True)]
 ListOf = Annotated[list[Entry], Field(fail_fast=True)]
 
 
-class Section(BaseModel):
+class Section(FrozenModel):
     """A mapping in a topology file or a request's body. A section is immutable, and refuses unknown keys."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+    model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
     @classmethod

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from pqslice.common.frozen_model import FrozenModel
 from pqslice.pqc.kex.messages import Count
 
 # The protocol of intents and reports. Protocol 1 sent deltas under these messages' own types, where this release would
@@ -22,10 +23,10 @@ Counts = Annotated[dict[Word, Annotated[int, Field(ge=0, lt=1 << 64)]], Field(ma
 Seconds = Annotated[float, Field(ge=-1e12, le=1e12)]
 
 
-class Record(BaseModel):
+class Record(FrozenModel):
     """The base class of a part of a message or of a stored file. It is immutable, and ignores unknown fields."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False)
 
 
 class Position(Record):

@@ -7,11 +7,13 @@ loaded library.
 import functools
 from typing import Annotated
 
-from pydantic import AfterValidator, AwareDatetime, Field
+from pydantic import AwareDatetime, BeforeValidator, Field
+from pydantic_core import to_json
 
 from pqslice.controller.protocol.base import Record, Word
 
 Text = Annotated[str, Field(pattern=r"^[ -~]{0,300}$")]  # printable ASCII
+_MAX_CACHED_SUITE_BYTES = 2048  # a sender can add any number of unknown fields
 
 
 class Handshake(Record):
@@ -34,13 +36,17 @@ class Suite(Record):
     channel: Handshake  # of the channel on which the key was agreed
 
 
-@functools.lru_cache(maxsize=1024)
-def _shared(suite: Suite) -> Suite:
-    return suite
+_parse_suite = functools.lru_cache(maxsize=1024)(Suite.model_validate_json)
+
+
+def _shared(value: object) -> object:
+    if isinstance(value, dict) and len(text := to_json(value)) <= _MAX_CACHED_SUITE_BYTES:
+        return _parse_suite(text)
+    return value
 
 
 # Equal suites become one object when they are parsed, since thousands of tunnels have the same few.
-SharedSuite = Annotated[Suite, AfterValidator(_shared)]
+SharedSuite = Annotated[Suite, BeforeValidator(_shared)]
 
 
 class Certificate(Record):

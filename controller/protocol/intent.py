@@ -47,11 +47,13 @@ class RemoteEndpoint(Record):
     is_moving: bool = False  # the endpoint is prepared on two nodes, and may be on either
 
     @classmethod
-    def of(cls, endpoint: Endpoint) -> Self:
+    def of(cls, endpoint: Endpoint) -> "RemoteEndpoint":
         """What other nodes are told of an endpoint. It is empty if the endpoint may use any address."""
         if not endpoint.port_security:
             return cls()
-        return cls(mac=endpoint.mac, ip=endpoint.ip or (), allow=endpoint.allow or (), is_moving=endpoint.is_moving)
+        return cls.model_construct(
+            mac=endpoint.mac, ip=tuple(endpoint.ip or ()), allow=endpoint.allow or (), is_moving=endpoint.is_moving
+        )
 
 
 class RemoteEnd(Record):

@@ -5,6 +5,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import cast
 
 from pqslice.controller.model.gateways import gateway_port_name
 from pqslice.controller.model.topology import Bandwidth, Clients, Endpoint, Slice, Topology
@@ -88,7 +89,7 @@ class IntentBuilder:
     def tunnel_end(self, slice_name: str, node: str, endpoints: Mapping[str, Endpoint]) -> RemoteEnd:
         """What the node's peers are told: its tunnel address in the slice, and its `local_endpoints`."""
         remote_endpoints = {name: RemoteEndpoint.of(endpoint) for name, endpoint in endpoints.items()}
-        return RemoteEnd(address=self.tunnel_address(slice_name, node), endpoints=remote_endpoints)
+        return RemoteEnd.model_construct(address=self.tunnel_address(slice_name, node), endpoints=remote_endpoints)
 
     def tunnel_address(self, slice_name: str, node: str) -> Address:
         return self.state.slices[slice_name].addresses.get(node, self.topology.nodes[node].address)
@@ -102,7 +103,8 @@ class IntentBuilder:
         client_gateway = None
         if spec.clients and spec.clients.gateway == node:
             client_gateway = self._client_gateway(name, spec.clients)
-        part = SliceIntent(
+        # Validation is skipped, because it would take time for every entry, and would replace the mappings.
+        return SliceIntent.model_construct(
             name=name,
             vni=record.vni,
             mtu=mtu,
@@ -111,18 +113,15 @@ class IntentBuilder:
             security=spec.security,
             rekey_demand=record.rekey_demand,
             address=self.tunnel_address(name, node),
-            endpoints={},
+            endpoints=cast(dict[str, Endpoint], endpoints),
             gateways={key: gateway for key, gateway in (spec.gateways or {}).items() if gateway.node == node},
-            tunnels={},
+            tunnels=cast(dict[str, RemoteEnd], tunnels),
             edge=client_gateway,
             localnet=Localnet.of(record.id, record.vni) if spec.ovn and node in record.chassis else None,
             subnets=spec.subnet or (),
             dhcp=spec.dhcp,
+            attached=self.attached(name, node),
         )
-        # Copying skips validation, which would take time for every entry, and would replace the mappings.
-        part = part.model_copy(update={"endpoints": endpoints, "tunnels": tunnels})
-        attached = self.attached(name, node)
-        return part.model_copy(update={"attached": attached}) if attached else part
 
     def without_slices(self, node: str) -> Intent:
         """The node's intent without its slices, peers and guests. `changes.py` must know what this reads."""
