@@ -17,6 +17,7 @@ from pqslice.controller.server.health import events, node_health, removal_health
 from pqslice.controller.server.health.events import PendingEvents
 from pqslice.controller.server.health.inputs import StatusInputs
 from pqslice.controller.server.health.presences import NodePresence
+from pqslice.controller.server.health.quick_check import is_plainly_up
 from pqslice.controller.server.health.revision_waits import PartRevisions, RevisionWaits
 from pqslice.controller.server.health.slice_health import SliceAssessment, StaleParts, assess_slice, reassess_slice
 from pqslice.controller.server.health.slice_reports import NodeEvidence, SliceReports
@@ -130,6 +131,14 @@ class Assessor:
         if name in self._stale:
             self._assess_slice(name)
         return self._slices[name]
+
+    def is_as_expected(self, name: str) -> bool:
+        """Like `SliceStatus.is_as_expected`, but a new slice that is plainly up is left for `assess_slices`."""
+        if name not in self._slices:
+            reports = SliceReports(self._inputs.view, name, self._evidence, self._waits, self._inputs.clock)
+            if is_plainly_up(reports):
+                return True
+        return self.assessment(name).status.is_as_expected
 
     def assess_in(self, view: View, name: str) -> SliceStatus:
         """Assesses one slice of another view, from the present reports. Nothing is kept."""

@@ -58,6 +58,9 @@ class HealthMonitor:
         """The status of a slice that exists, without what `Readings` adds."""
         return self._updated().assessment(name).status
 
+    def is_as_expected(self, slice_name: str) -> bool:
+        return self._updated().is_as_expected(slice_name)
+
     def tunnels(self, slice_name: str) -> list[TunnelStatus]:
         return list(self._updated().assessment(slice_name).tunnels.values())
 

@@ -13,6 +13,7 @@ from pqslice.controller.server.health import fabric_health, slice_health
 from pqslice.controller.server.health.fabric_health import Assessor
 from pqslice.controller.server.health.inputs import StatusInputs
 from pqslice.controller.server.health.presences import AppliedRevisions, NodePresence, Presences
+from pqslice.controller.server.health.quick_check import is_plainly_up
 from pqslice.controller.server.intent import allocation, client_records, cordons, edits, removal_records
 from pqslice.controller.server.intent.view import View
 from pqslice.controller.server.store.records import ClientRecord, JoinedNode
@@ -198,6 +199,25 @@ def test_the_status_and_its_events_agree_with_a_rebuild(seed):
         assert states_by_events == {entry.name: entry.state for entry in status.slices}
         seen_states.update(states_by_events.values())
     assert seen_states == {"up", "pending", "degraded", "down"}
+
+
+def test_the_quick_check_calls_no_slice_up_that_a_full_assessment_would_not(monkeypatch):
+    def check_quickly(reports):
+        answers.append(is_plainly_up(reports))
+        return answers[-1]
+
+    answers = []
+    monkeypatch.setattr(fabric_health, "is_plainly_up", check_quickly)
+    for seed in range(4):
+        dice = random.Random(seed)
+        fabric = Fabric()
+        for _ in range(300):
+            step_randomly(dice, fabric)
+            assessor = Assessor()
+            assessor.update(fabric.inputs(fabric.view))
+            quick = {name: assessor.is_as_expected(name) for name in fabric.view.state.slices}
+            assert quick == {entry.name: entry.is_as_expected for entry in assessor.status().slices}
+    assert min(answers.count(True), answers.count(False)) > 100
 
 
 @pytest.mark.parametrize("count", [1, fabric_health.MAX_NEW_SLICES_ASSESSED_AT_ONCE + 1])

@@ -103,7 +103,7 @@ def _conditions_of_file(
 
 def _is_slice_up(service: Service, name: str) -> bool:
     """A slice that has been deleted since is not waited for."""
-    return name not in service.state.slices or service.health.slice(name).is_as_expected
+    return name not in service.state.slices or service.health.is_as_expected(name)
 
 
 def _is_node_up(service: Service, name: str) -> bool:
