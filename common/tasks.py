@@ -46,7 +46,7 @@ async def retry_forever(
         await asyncio.sleep(delay * random.uniform(0.5, 1))
 
 
-async def _cancel_and_wait(tasks: Sequence[asyncio.Task[object]]) -> None:
+async def cancel_and_wait(tasks: Sequence[asyncio.Future[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
@@ -59,7 +59,7 @@ async def run_until_first_ends(*jobs: Coroutine[Any, Any, object]) -> None:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
     finally:
-        await _cancel_and_wait(tasks)
+        await cancel_and_wait(tasks)
 
 
 async def run_concurrently(jobs: Sequence[Coroutine[Any, Any, object]]) -> None:
@@ -71,5 +71,5 @@ async def run_concurrently(jobs: Sequence[Coroutine[Any, Any, object]]) -> None:
     try:
         await asyncio.gather(*tasks)
     except BaseException:
-        await _cancel_and_wait(tasks)
+        await cancel_and_wait(tasks)
         raise

@@ -169,8 +169,9 @@ class BackendState:
 class Backend(Protocol):
     """The operations of a backend.
 
-    Every change is in effect when its call returns. Every call may be repeated, except those that install an SA.
-    Calls for different tunnels may run concurrently, and the backend then sends them in batches.
+    Every change is in effect once it has been awaited. Every call may be repeated, except those that install an SA.
+    Calls for different tunnels may run concurrently, and the backend then sends them in batches. The calls for SAs
+    are the most frequent, and may return a future, which spares the caller a task for each.
     """
 
     async def prepare(self, forwarding: Forwarding) -> Capability:
@@ -182,13 +183,13 @@ class Backend(Protocol):
     async def set_tunnel(self, tunnel: TunnelConfig) -> None:
         """Creates a tunnel without SAs, or changes a tunnel's settings."""
 
-    async def add_inbound(self, tag: int, spi: int, key: Secret, epoch: int) -> None:
+    def add_inbound(self, tag: int, spi: int, key: Secret, epoch: int) -> Awaitable[None]:
         """Adds an inbound SA. `key` is RFC 4106 keying material: 32 bytes of AES key, then 4 bytes of salt."""
 
-    async def set_outbound(self, tag: int, spi: int, key: Secret, epoch: int) -> None:
+    def set_outbound(self, tag: int, spi: int, key: Secret, epoch: int) -> Awaitable[None]:
         """Installs the outbound SA, replacing any earlier one without losing a packet."""
 
-    async def remove_inbound(self, tag: int, spi: int) -> None:
+    def remove_inbound(self, tag: int, spi: int) -> Awaitable[None]:
         """Removes an inbound SA. Does nothing if there is no such SA."""
 
     async def remove_tunnel(self, tag: int) -> None:

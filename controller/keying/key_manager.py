@@ -7,11 +7,12 @@ answers with actions, such as "install this SA" or "send this message", and the 
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -21,7 +22,7 @@ from pqslice.common.notifications import ChangeNotifier, Trigger
 from pqslice.common.secret import Secret
 from pqslice.controller.keying import exchange_log
 from pqslice.controller.keying.backend_cache import BackendCache
-from pqslice.controller.keying.batches import run_in_batches
+from pqslice.controller.keying.batches import run_in_batches, try_in_batches
 from pqslice.controller.keying.exchange_log import LogFields, format_spi
 from pqslice.controller.keying.key_status import BackendReading, ExchangeStatus, KeyStatus, suite_of
 from pqslice.controller.keying.pending_keys import PendingKeys
@@ -30,7 +31,7 @@ from pqslice.controller.protocol.crypto_report import Handshake, Suite
 from pqslice.controller.runtime.crypto_inventory import describe_handshake
 from pqslice.dpu.backend import Backend, BackendError, TunnelRoute
 from pqslice.pqc.kex import messages, psk
-from pqslice.pqc.kex.actions import Action, AddInbound, Completed, RemoveInbound, Send, SetOutbound
+from pqslice.pqc.kex.actions import Action, AddInbound, Completed, RemoveInbound, SaChange, Send, SetOutbound
 from pqslice.pqc.kex.alarms import AlarmQueue
 from pqslice.pqc.kex.exchange import KeyExchange
 from pqslice.pqc.kex.tunnel_state import TunnelKeying
@@ -39,6 +40,11 @@ from pqslice.pqc.transport.channel import Channel
 log = logging.getLogger(__name__)
 
 MAX_SECONDS_FOR_EXPECTED_TUNNELS = 3.0  # well below the time after which the peer gives an exchange up
+_SA_CHANGE_MESSAGES = {
+    AddInbound: "inbound SA installed",
+    SetOutbound: "outbound SA installed",
+    RemoveInbound: "inbound SA removed",
+}
 
 
 @dataclass
@@ -437,25 +443,8 @@ class KeyManager:
 
         Messages are sent last, so the peer never learns of an SA before that SA is installed.
         """
-        actions_by_slice: dict[str | None, list[Action]] = defaultdict(list)
-        for action in actions:
-            actions_by_slice[action.slice].append(action)
         outbox: list[bytes] = []
-        failures: dict[str, str] = {}  # the backend's error, by slice
-
-        async def perform_in_order(slice_id: str | None) -> None:
-            try:
-                for action in actions_by_slice[slice_id]:
-                    await self._perform(peer, action, outbox)
-            except BackendError as error:
-                failures[slice_id or ""] = str(error)
-
-        # A task for each slice is worth its cost only if the slice waits for the backend.
-        waiting = dict.fromkeys(action.slice for action in actions if not isinstance(action, Send | Completed))
-        for slice_id in actions_by_slice:
-            if slice_id not in waiting:
-                await perform_in_order(slice_id)
-        await run_in_batches(list(waiting), perform_in_order)
+        failures = await self._perform(peer, actions, outbox)
         if failures:
             await self._recover(peer, failures, outbox)
         if channel := self._channels.get(peer):
@@ -479,33 +468,52 @@ class KeyManager:
             log.warning("%s", reason, extra=self._log_fields(tunnel_id))
             self._changed_slices.add(slice_id)
             sas = self._cache.installed_sas(tunnel.config.tag)
-            for action in self._exchange_with(peer).handle_failure(slice_id, sas, reason, time.monotonic()):
-                await self._perform(peer, action, outbox)
+            actions = self._exchange_with(peer).handle_failure(slice_id, sas, reason, time.monotonic())
+            await self._perform(peer, actions, outbox)
         self._on_change()
 
-    async def _perform(self, peer: str, action: Action, outbox: list[bytes]) -> None:
-        if isinstance(action, Send):
-            outbox.append(codec.encode(action.message))
-            self._log_sent(peer, action.message)
-            return
-        tunnel_id = TunnelId(action.slice, peer)
-        tag = self._active[tunnel_id].config.tag
-        match action:
-            case AddInbound():
-                await self._backend.add_inbound(tag, action.spi, action.key, action.epoch)
-                if log.isEnabledFor(logging.DEBUG):
-                    log.debug("inbound SA installed", extra=self._sa_log_fields(tunnel_id, action))
-            case RemoveInbound():
-                await self._backend.remove_inbound(tag, action.spi)
-                if log.isEnabledFor(logging.DEBUG):
-                    log.debug("inbound SA removed", extra=self._sa_log_fields(tunnel_id, action))
-            case SetOutbound():
-                await self._backend.set_outbound(tag, action.spi, action.key, action.epoch)
-                if log.isEnabledFor(logging.DEBUG):
-                    log.debug("outbound SA installed", extra=self._sa_log_fields(tunnel_id, action))
-                self._record_outbound_sa(tunnel_id, action)
-            case Completed():
-                self._record_completed_exchange(tunnel_id, action)
+    async def _perform(self, peer: str, actions: list[Action], outbox: list[bytes]) -> dict[str, str]:
+        """Works in rounds, each of which changes at most one SA for each slice.
+
+        Returns the backend's error for each slice whose remaining actions were therefore skipped.
+        """
+        failures: dict[str, str] = {}
+        while actions:
+            changes: dict[str, SaChange] = {}  # by slice
+            later: list[Action] = []
+            for action in actions:
+                if action.slice in changes:
+                    later.append(action)
+                elif isinstance(action, Send):
+                    outbox.append(codec.encode(action.message))
+                    self._log_sent(peer, action.message)
+                elif isinstance(action, Completed):
+                    self._record_completed_exchange(TunnelId(action.slice, peer), action)
+                else:
+                    changes[action.slice] = action
+            errors = await try_in_batches(list(changes.values()), functools.partial(self._change_sa, peer))
+            for change, error in zip(changes.values(), errors, strict=True):
+                if error:
+                    failures[change.slice] = str(error)
+                else:
+                    self._record_sa_change(peer, change)
+            actions = [action for action in later if action.slice not in failures]
+        return failures
+
+    def _change_sa(self, peer: str, change: SaChange) -> Awaitable[None]:
+        tag = self._active[TunnelId(change.slice, peer)].config.tag
+        if isinstance(change, AddInbound):
+            return self._backend.add_inbound(tag, change.spi, change.key, change.epoch)
+        if isinstance(change, SetOutbound):
+            return self._backend.set_outbound(tag, change.spi, change.key, change.epoch)
+        return self._backend.remove_inbound(tag, change.spi)
+
+    def _record_sa_change(self, peer: str, change: SaChange) -> None:
+        if log.isEnabledFor(logging.DEBUG):
+            fields = self._sa_log_fields(TunnelId(change.slice, peer), change)
+            log.debug(_SA_CHANGE_MESSAGES[type(change)], extra=fields)
+        if isinstance(change, SetOutbound):
+            self._record_outbound_sa(TunnelId(change.slice, peer), change)
 
     def _record_outbound_sa(self, tunnel_id: TunnelId, action: SetOutbound) -> None:
         tunnel = self._active[tunnel_id]
@@ -555,7 +563,7 @@ class KeyManager:
         subject: LogFields = self._log_fields(TunnelId(slice_id, peer)) if slice_id else {"peer": peer}
         return subject | exchange_log.message_fields(message)
 
-    def _sa_log_fields(self, tunnel_id: TunnelId, action: AddInbound | SetOutbound | RemoveInbound) -> LogFields:
+    def _sa_log_fields(self, tunnel_id: TunnelId, action: SaChange) -> LogFields:
         fields = self._log_fields(tunnel_id) | {"spi": format_spi(action.spi)}
         if not isinstance(action, RemoveInbound):
             fields["epoch"] = action.epoch

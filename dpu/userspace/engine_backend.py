@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Collection
+from collections.abc import Awaitable, Collection
 from ipaddress import ip_address
 
 from pqslice.common.secret import Secret
@@ -155,14 +155,14 @@ class EngineBackend:
         """Makes the engine close the roaming trunk and the UDP port for roaming tunnels."""
         await self._engine.request("detach_roaming")
 
-    async def add_inbound(self, tag: int, spi: int, key: Secret, epoch: int) -> None:
-        await self._engine.request("add_inbound", tag=tag, spi=spi, key=key.reveal().hex(), epoch=epoch)
+    def add_inbound(self, tag: int, spi: int, key: Secret, epoch: int) -> Awaitable[None]:
+        return self._engine.submit("add_inbound", tag=tag, spi=spi, key=key.reveal().hex(), epoch=epoch)
 
-    async def set_outbound(self, tag: int, spi: int, key: Secret, epoch: int) -> None:
-        await self._engine.request("set_outbound", tag=tag, spi=spi, key=key.reveal().hex(), epoch=epoch)
+    def set_outbound(self, tag: int, spi: int, key: Secret, epoch: int) -> Awaitable[None]:
+        return self._engine.submit("set_outbound", tag=tag, spi=spi, key=key.reveal().hex(), epoch=epoch)
 
-    async def remove_inbound(self, tag: int, spi: int) -> None:
-        await self._engine.request("remove_inbound", spi=spi)
+    def remove_inbound(self, tag: int, spi: int) -> Awaitable[None]:
+        return self._engine.submit("remove_inbound", spi=spi)
 
     async def remove_tunnel(self, tag: int) -> None:
         await self._engine.request("remove_tunnel", tag=tag)

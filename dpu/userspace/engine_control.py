@@ -1,10 +1,11 @@
 """The connection to the engine's control socket."""
 
 import asyncio
-import json
 import logging
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from pydantic_core import from_json, to_json
 
 from pqslice.common.errors import describe_error
 from pqslice.common.silence import silence_timeout
@@ -24,8 +25,8 @@ class _Connection(NamedTuple):
 
 
 class _Request(NamedTuple):
-    line: str
-    reply: asyncio.Future[bytes]
+    line: bytes
+    reply: asyncio.Future[Any]
 
 
 class EngineControl:
@@ -59,17 +60,18 @@ class EngineControl:
 
     async def request(self, request: str, **arguments: object) -> Any:
         """Sends one request, and returns the content of the reply. Raises `BackendError` if the request fails."""
+        return await self.submit(request, **arguments)
+
+    def submit(self, request: str, **arguments: object) -> asyncio.Future[Any]:
+        """Like `request`, for a caller that makes many requests at once."""
         if request not in _READ_BACK_REQUESTS:
             # The arguments may hold a key, so they must not be logged.
             log.debug("sending a request to the engine", extra={"request": request})
-        reply_line = asyncio.get_running_loop().create_future()
-        self._unsent.append(_Request(json.dumps({request: arguments}) + "\n", reply_line))
+        reply = asyncio.get_running_loop().create_future()
+        self._unsent.append(_Request(to_json({request: arguments}) + b"\n", reply))
         if self._sender is None or self._sender.done():
             self._sender = asyncio.create_task(self._send_all())
-        reply = json.loads((await reply_line).decode())
-        if "error" in reply:
-            raise BackendError(f"the engine refused: {reply['error']}")
-        return reply["ok"]
+        return reply
 
     async def _send_all(self) -> None:
         try:
@@ -78,7 +80,7 @@ class EngineControl:
                     await self._send_batch()
         except EOFError:
             self.close()
-        except (OSError, asyncio.LimitOverrunError) as error:
+        except (OSError, ValueError, asyncio.LimitOverrunError) as error:
             self.close(describe_error(error))
 
     async def _send_batch(self) -> None:
@@ -87,9 +89,16 @@ class EngineControl:
         reader, writer = self._connection
         self._sent = [request for request in self._unsent if not request.reply.cancelled()]
         self._unsent = []
-        writer.write("".join(request.line for request in self._sent).encode())
+        writer.write(b"".join(request.line for request in self._sent))
         for request in self._sent:
             line = await reader.readuntil()
             if not request.reply.cancelled():
-                request.reply.set_result(line)
+                _resolve(request.reply, from_json(line))
         self._sent = []  # so that their keys are not kept
+
+
+def _resolve(future: asyncio.Future[Any], reply: dict[str, Any]) -> None:
+    if "error" in reply:
+        future.set_exception(BackendError(f"the engine refused: {reply['error']}"))
+    else:
+        future.set_result(reply["ok"])

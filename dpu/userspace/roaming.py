@@ -5,6 +5,7 @@ tunnels and the kernel carries all others.
 """
 
 import contextlib
+from collections.abc import Awaitable
 
 from pqslice.common.secret import Secret
 from pqslice.dpu.backend import Backend, BackendConfig, BackendError, BackendState, Capability, Forwarding, TunnelConfig
@@ -50,14 +51,14 @@ class RoamingBackend:
             self._roaming_tags.add(tunnel.tag)
         await self._backend_for(tunnel.tag).set_tunnel(tunnel)
 
-    async def add_inbound(self, tag: int, spi: int, key: Secret, epoch: int) -> None:
-        await self._backend_for(tag).add_inbound(tag, spi, key, epoch)
+    def add_inbound(self, tag: int, spi: int, key: Secret, epoch: int) -> Awaitable[None]:
+        return self._backend_for(tag).add_inbound(tag, spi, key, epoch)
 
-    async def set_outbound(self, tag: int, spi: int, key: Secret, epoch: int) -> None:
-        await self._backend_for(tag).set_outbound(tag, spi, key, epoch)
+    def set_outbound(self, tag: int, spi: int, key: Secret, epoch: int) -> Awaitable[None]:
+        return self._backend_for(tag).set_outbound(tag, spi, key, epoch)
 
-    async def remove_inbound(self, tag: int, spi: int) -> None:
-        await self._backend_for(tag).remove_inbound(tag, spi)
+    def remove_inbound(self, tag: int, spi: int) -> Awaitable[None]:
+        return self._backend_for(tag).remove_inbound(tag, spi)
 
     async def remove_tunnel(self, tag: int) -> None:
         if self._roaming_tags is None or tag not in self._roaming_tags:

@@ -54,4 +54,5 @@ class Completed:
     seconds: float  # how long the exchange took
 
 
-Action = Send | AddInbound | SetOutbound | RemoveInbound | Completed
+SaChange = AddInbound | SetOutbound | RemoveInbound
+Action = Send | SaChange | Completed
