@@ -121,7 +121,7 @@ class KeyExchange:
         self._has_received_hello = False
         self._alarms = AlarmQueue[str]()
         # Only the initiator uses these two. Both hold slice ids, and the queue is a dict used as an ordered set.
-        self._offers_in_progress: set[str] = set()
+        self._unanswered_offers: set[str] = set()
         self._offer_queue: dict[str, None] = {}
 
     # Inputs from this node
@@ -146,7 +146,7 @@ class KeyExchange:
 
     def handle_removal(self, slice_id: str) -> None:
         """Forgets a tunnel. The caller removes the tunnel's SAs."""
-        self._offers_in_progress.discard(slice_id)
+        self._unanswered_offers.discard(slice_id)
         self._offer_queue.pop(slice_id, None)
         self._alarms.remove(slice_id)
         self.tunnels.pop(slice_id, None)
@@ -214,7 +214,7 @@ class KeyExchange:
         return actions
 
     def _can_start_queued_exchange(self) -> bool:
-        return bool(self._offer_queue) and len(self._offers_in_progress) < limits.MAX_CONCURRENT_EXCHANGES
+        return bool(self._offer_queue) and len(self._unanswered_offers) < limits.MAX_UNANSWERED_OFFERS
 
     def _on_alarm(self, slice_id: str, tunnel: TunnelKeying, now: float) -> list[Action]:
         """Does everything that is due for one tunnel, and sets the tunnel's next alarm."""
@@ -351,7 +351,7 @@ class KeyExchange:
         tunnel.exchange = AwaitingAccept(
             offer=offer, started_at=now, own_demand=tunnel.policy.demand, private_keys=private_keys, psk=preshared_key
         )
-        self._offers_in_progress.add(slice_id)
+        self._unanswered_offers.add(slice_id)
         self._alarms.schedule(slice_id, now + timing.EXCHANGE_TIMEOUT)
         return Send(slice_id, offer)
 
@@ -411,6 +411,7 @@ class KeyExchange:
         _check_tag(accept.tag, keys.responder.tag, offer.terms)
 
         tunnel.exchange = AwaitingDone(offer=offer, started_at=exchange.started_at, own_demand=exchange.own_demand)
+        self._unanswered_offers.discard(accept.slice)
         tunnel.note_peer_outbound_spi(accept.sending, now)
         return [
             self._add_inbound(accept.slice, spi=offer.spi, key=keys.responder.key, epoch=accept.epoch),
@@ -508,7 +509,7 @@ class KeyExchange:
         An inbound SA that the exchange has added stays, because the peer may already be using it.
         """
         self.tunnels[slice_id].exchange = None
-        self._offers_in_progress.discard(slice_id)
+        self._unanswered_offers.discard(slice_id)
         self._alarms.schedule(slice_id, IMMEDIATELY)
 
     def _fail_exchange(self, slice_id: str, problem: str, now: float) -> None:

@@ -1,7 +1,8 @@
 """Bounds on the resources that the key exchange may use. They are local choices, like the values in `timing`."""
 
-# Exchanges that the initiator runs with one peer at the same time. Further tunnels wait in a queue.
-MAX_CONCURRENT_EXCHANGES = 128
+# Offers to one peer that are waiting for their Accept. Further tunnels wait in a queue. These are the large messages,
+# and all of them must fit into the channel's buffers, because a node does not read while its own messages are stuck.
+MAX_UNANSWERED_OFFERS = 128
 
 # Offers that the initiator makes before it sends them. The responder then works while the next ones are being made.
 MAX_OFFERS_AT_ONCE = 32

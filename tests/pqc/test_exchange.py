@@ -359,7 +359,7 @@ def test_every_field_of_the_proposal_is_in_the_transcript(psk_file):
     assert proposal.transcript_fields() == list(proposal.model_dump(exclude_none=True).values())
 
 
-def test_the_number_of_concurrent_exchanges_is_limited():
+def test_the_number_of_unanswered_offers_is_limited():
     machine = KeyExchange("a", "b")
     for number in range(200):
         machine.handle_policy(f"s{number}", make_policy(), InstalledSas())
@@ -369,7 +369,7 @@ def test_the_number_of_concurrent_exchanges_is_limited():
     while machine.next_alarm <= 0:
         offer_counts.append(len(machine.handle_time(now=0)))
     assert max(offer_counts) == limits.MAX_OFFERS_AT_ONCE
-    assert sum(offer_counts) == limits.MAX_CONCURRENT_EXCHANGES
+    assert sum(offer_counts) == limits.MAX_UNANSWERED_OFFERS
     assert machine.next_alarm == timing.EXCHANGE_TIMEOUT
 
 
