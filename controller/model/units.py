@@ -98,6 +98,7 @@ def format_count(count: int, noun: str, plural: str = "") -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {plural or noun + 's'}"
 
 
+@functools.lru_cache
 def format_duration(seconds: int) -> str:
     """Writes seconds like `1h30m`. Only a whole number of days above one is written in days."""
     if seconds > _DAY and seconds % _DAY == 0:

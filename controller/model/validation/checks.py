@@ -39,17 +39,19 @@ def check_fabric(topology: Topology, node_names: KnownNames) -> Iterator[Problem
 
 
 def check_slices(
-    changes: Iterable[SliceChange], topology: Topology, node_names: KnownNames, claims: Claims
+    changes: Iterable[SliceChange], topology: Topology, node_names: KnownNames, claims: Claims | None
 ) -> Iterator[Problem]:
     """Checks what is new in these slices, in their order. What has not changed has passed before.
 
     `claims` has what all slices take, without what these changes have released. It gains what the changes take.
+    It is None if the slices are known not to clash.
     """
     for change in changes:
         if change.new:
             endpoints = change.new_endpoints if change.has_same_settings else None
             yield from slice_checks.check_slice(("slices", change.name), change.new, topology, node_names, endpoints)
-            yield from claims.take(change, topology.nodes)
+            if claims is not None:
+                yield from claims.take(change, topology.nodes)
 
 
 def check_counts(node_count: int, slice_count: int) -> Iterator[Problem]:

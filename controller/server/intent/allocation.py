@@ -51,10 +51,12 @@ def check_and_complete(
         vf_allocation.forget_detached_ports(draft, changes.values())
     quarantine.release_applied(draft, applied)
     raise_if_any(address_allocation.assign_addresses(before.state, draft, changes.values(), revision))
+    has_clashes = view.has_new_clashes
     if records_before_allocation != [draft.slices[name] for name in edited]:
         view = View(draft, view)
+        has_clashes |= view.has_new_clashes
         changes = view.slice_changes_since(before, include_reported=False)
-    draft_checks.check_draft(before, view, changes, edited=edited, tenant=tenant)
+    draft_checks.check_draft(before, view, changes, edited=edited, tenant=tenant, has_clashes=has_clashes)
 
     # A slice in which only endpoints have changed has the same tunnels as before.
     reshaped = [name for name, change in changes.items() if not change.only_endpoints]

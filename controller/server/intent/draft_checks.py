@@ -29,12 +29,19 @@ def raise_if_any(problems: Iterable[Problem]) -> None:
 
 
 def check_draft(
-    before: View, view: View, changes: Mapping[str, SliceChange], *, edited: list[str], tenant: str | None
+    before: View,
+    view: View,
+    changes: Mapping[str, SliceChange],
+    *,
+    edited: list[str],
+    tenant: str | None,
+    has_clashes: bool,
 ) -> None:
     """Raises if the fabric cannot accept `view.state`, which is a draft. Also pins the MTUs of the draft's new slices.
 
     `edited` names the slices whose own records are new or edited. `changes` also has the deleted ones, and those that
     depend on something else that has changed. `tenant` is set if a tenant's own token makes the change.
+    `has_clashes` says that building the view has met a clash, for which a slice must now be blamed.
     """
     # Slices are checked in order. With the edited ones last, a conflict is blamed on the slice that has just changed.
     edited_names = set(edited)
@@ -42,7 +49,7 @@ def check_draft(
     claims = before.claims.copy()
     for change in in_order:
         claims.release(change, before.underlay)
-    raise_if_any(_check_rules(before, view, in_order, claims))
+    raise_if_any(_check_rules(before, view, in_order, claims if has_clashes else None))
     _admit(before, view, [change for change in in_order if change.new and not change.only_endpoints], claims)
 
     if tenant:
@@ -54,7 +61,7 @@ def check_draft(
     raise_if_any(cordons.check_nothing_is_added(view.state, in_order))
 
 
-def _check_rules(before: View, view: View, changes: list[SliceChange], claims: Claims) -> Iterator[Problem]:
+def _check_rules(before: View, view: View, changes: list[SliceChange], claims: Claims | None) -> Iterator[Problem]:
     """Validates what has changed. Everything else has passed before, and counts only by what it claims."""
     topology = view.topology
     node_names = KnownNames(topology.nodes)

@@ -119,6 +119,8 @@ class View:
         self._mtu_fits: dict[Shape, MtuFit | None] = {}
         self._largest_fitting_mtus: dict[Shape, int] = {}
 
+        self.has_new_clashes = False  # whether a slice takes something that is not free
+
         self._update_nodes_and_tenants(old_source)
         tables = {"nodes": self._nodes, "tenants": self._tenants, "slices": self._slices}
         self.topology: Topology
@@ -173,12 +175,13 @@ class View:
                 del self._slices[name]
 
     def _update_totals(self, old_underlay: Underlay, changes: Iterable[SliceChange]) -> None:
-        """A draft may have clashes. They are ignored here, and `draft_checks.py` refuses such a draft."""
+        """A draft may have clashes. They are only noted here, and `draft_checks.py` refuses such a draft."""
         changes = list(changes)
         for change in changes:
             self.claims.release(change, old_underlay)
         for change in changes:
-            self.claims.take(change, self._nodes)
+            if self.claims.take(change, self._nodes):
+                self.has_new_clashes = True
             self.tenant_use.subtract_all(_use_of(change.old))
             self.tenant_use.add_all(_use_of(change.new))
             if change.new and not change.only_endpoints:

@@ -86,7 +86,7 @@ class AddressBook:
     def _changed_allowances(
         self, removed: Sequence[AnyEndpoint], added: Sequence[AnyEndpoint]
     ) -> dict[Network, int | None]:
-        changes = Counter[Network]()
+        changes: Counter[Network] = Counter()
         for endpoint in removed:
             changes.subtract(_allowed_prefixes(endpoint))
         for endpoint in added:
