@@ -23,12 +23,14 @@ from pqslice.pqc.pki.identity import Identity
 
 _FIRST_ADDRESS = IPv4Address("127.1.0.1")
 
-Command = Literal["count", "start traffic", "stop traffic"]
+Command = Literal["count", "count moving", "start traffic", "stop traffic"]
 
 
 class Census(BaseModel):
     nodes_by_server: dict[str, int]  # the nodes that each server has accepted, and has sent their intent
-    moving_nodes: int  # those that are trying a better server, or have yet to leave a worse one
+    # Those that are trying a better server, or have yet to leave a worse one. Counting them takes enough time to slow a
+    # failover, so only the command `count moving` does it.
+    moving_nodes: int | None
     intents_received: int  # whole or as deltas, by all nodes together
 
 
@@ -67,13 +69,13 @@ async def _answer_commands(nodes: list[SimulatedNode]) -> None:
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(commands), sys.stdin)
     async for line in commands:
         command = line.decode().strip()
-        if command != "count":
+        if command in ("start traffic", "stop traffic"):
             for node in nodes:
                 node.has_traffic = command == "start traffic"
         servers = (node.connections.in_use for node in nodes)
         census = Census(
             nodes_by_server=Counter(server for server in servers if server),
-            moving_nodes=sum(map(_is_moving, nodes)),
+            moving_nodes=sum(map(_is_moving, nodes)) if command == "count moving" else None,
             intents_received=sum(node.intents_received for node in nodes),
         )
         sys.stdout.write(census.model_dump_json() + "\n")

@@ -121,5 +121,5 @@ def running(size: FleetSize) -> Iterator[Fleet]:
             client.request("PUT", f"{API}/topology", topology(size))
         fleet.wait_until_up()
         # The nodes started before their servers did. Until one has settled, several servers send it each change.
-        fleet.wait_until(lambda: not nodes.ask().moving_nodes, "each node to settle on one server")
+        fleet.wait_until(lambda: nodes.ask("count moving").moving_nodes == 0, "each node to settle on one server")
         yield fleet
