@@ -1,8 +1,7 @@
 """What the key manager tells others about tunnels' keys. These values are copies, and hold no key material. No I/O."""
 
 import functools
-from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from pqslice.controller.keying.tunnel_spec import OutboundKey
 from pqslice.controller.protocol.crypto_report import Handshake, Suite
@@ -12,8 +11,7 @@ from pqslice.pqc.kex.messages import Proposal
 from pqslice.pqc.kex.tunnel_state import TunnelKeying
 
 
-@dataclass(frozen=True)
-class BackendReading:
+class BackendReading(NamedTuple):
     """The result of the last read of the backend."""
 
     state: BackendState
@@ -21,8 +19,7 @@ class BackendReading:
     read_at: float  # on the monotonic clock
 
 
-@dataclass(frozen=True)
-class ExchangeStatus:
+class ExchangeStatus(NamedTuple):
     """The key exchange's view of one tunnel."""
 
     proposal: Proposal | None  # of the last exchange that this process completed
@@ -40,8 +37,7 @@ class ExchangeStatus:
         )
 
 
-@dataclass(frozen=True)
-class KeyStatus:
+class KeyStatus(NamedTuple):
     """The state of one tunnel's keys."""
 
     outbound: OutboundKey | None  # None if the tunnel has no keys

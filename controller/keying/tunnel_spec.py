@@ -1,7 +1,6 @@
 """What identifies a tunnel, and how the tunnel is to be keyed. No I/O."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from pqslice.controller.model.topology import Security
@@ -41,8 +40,7 @@ class TunnelId(NamedTuple):
         return self.peer.startswith(_CLIENT_PREFIX)
 
 
-@dataclass(frozen=True)
-class DesiredTunnel:
+class DesiredTunnel(NamedTuple):
     """A tunnel that should exist: its configuration in the backend, and its rules for keys."""
 
     config: TunnelConfig

@@ -6,7 +6,6 @@ same ID here as in the OpenFlow pipeline.
 
 import enum
 import struct
-from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
 from typing import NamedTuple
 
@@ -55,8 +54,7 @@ class Key(NamedTuple):
 Entry = tuple[Key, bytes]  # a key and its value
 
 
-@dataclass(frozen=True)
-class Member:
+class Member(NamedTuple):
     """A member of a slice, as the classifier knows it."""
 
     id: int

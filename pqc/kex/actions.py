@@ -3,22 +3,20 @@
 Each action's `slice` is the id of the slice whose tunnel the action concerns.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from pqslice.common.secret import Secret
 from pqslice.pqc.kex.messages import Message, Proposal
 
 
-@dataclass(frozen=True)
-class Send:
+class Send(NamedTuple):
     """Send a message to the peer."""
 
     slice: str | None  # None for Hello, which covers all tunnels
     message: Message
 
 
-@dataclass(frozen=True)
-class AddInbound:
+class AddInbound(NamedTuple):
     """Install an inbound SA, and keep the tunnel's other inbound SAs."""
 
     slice: str
@@ -27,8 +25,7 @@ class AddInbound:
     epoch: int
 
 
-@dataclass(frozen=True)
-class SetOutbound:
+class SetOutbound(NamedTuple):
     """Install an outbound SA in place of the tunnel's current one."""
 
     slice: str
@@ -38,16 +35,14 @@ class SetOutbound:
     proposal: Proposal  # under which the key was agreed
 
 
-@dataclass(frozen=True)
-class RemoveInbound:
+class RemoveInbound(NamedTuple):
     """Remove an inbound SA that the peer has stopped using."""
 
     slice: str
     spi: int
 
 
-@dataclass(frozen=True)
-class Completed:
+class Completed(NamedTuple):
     """Record that an exchange has finished: both directions now use the new keys."""
 
     slice: str

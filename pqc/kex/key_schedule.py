@@ -7,7 +7,7 @@ protocol: a node that changes one can no longer agree on keys with its peers.
 import functools
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from cryptography.hazmat.primitives.hashes import SHA384
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF, HKDFExpand
@@ -24,16 +24,14 @@ _HASH = SHA384()
 Field = bytes | str | int
 
 
-@dataclass(frozen=True)
-class RoleKeys:
+class RoleKeys(NamedTuple):
     """The outputs that belong to one role, the initiator or the responder."""
 
     key: Secret  # the traffic key under which this role sends
     tag: bytes  # the confirmation tag with which this role proves that it has derived the keys
 
 
-@dataclass(frozen=True)
-class Keys:
+class Keys(NamedTuple):
     """All outputs of one exchange."""
 
     initiator: RoleKeys

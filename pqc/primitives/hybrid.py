@@ -8,7 +8,7 @@ as either algorithm is unbroken.
     secret = initiator.finish(reply)
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric import ec, x25519
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
@@ -25,8 +25,7 @@ class BadShare(PqsliceError):
     """The peer's public key or ciphertext is invalid, or has led to other keys than the peer derived."""
 
 
-@dataclass(frozen=True)
-class Shares:
+class Shares(NamedTuple):
     """The public values that one side sends."""
 
     kem: bytes  # the initiator's ML-KEM public key, or the responder's ciphertext

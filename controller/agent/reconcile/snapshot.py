@@ -9,6 +9,7 @@ that state, made when a report needs them.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pqslice.controller.agent.peers.client_listener import ClientStatus
 from pqslice.controller.agent.reconcile.apply.chassis import ChassisStatus
@@ -73,8 +74,7 @@ class LiveStatus:
     client_listener_problem: str
 
 
-@dataclass(frozen=True)
-class TunnelStatus:
+class TunnelStatus(NamedTuple):
     """The current state of one tunnel."""
 
     keys: KeyStatus

@@ -1,7 +1,7 @@
 """Decides whether a tunnel is up, and describes the tunnel for the node's report. No I/O."""
 
 import time
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from pqslice.controller.agent.peers.client_listener import ClientStatus
 from pqslice.controller.agent.reconcile.snapshot import TunnelStatus
@@ -11,8 +11,7 @@ from pqslice.controller.protocol.report import ClientReport, Condition, TunnelRe
 from pqslice.controller.protocol.warning_codes import NormalCondition, WarningCode
 
 
-@dataclass(frozen=True)
-class ObservedTunnel:
+class ObservedTunnel(NamedTuple):
     """Everything that a tunnel's report is made from."""
 
     id: TunnelId
