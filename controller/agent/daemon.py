@@ -37,6 +37,7 @@ from pqslice.controller.agent.status.reporter import Reporter
 from pqslice.controller.agent.status.steering_reporter import SteeringReporter
 from pqslice.controller.agent.status.watchdog import Watchdog
 from pqslice.controller.keying.key_manager import KeyManager
+from pqslice.controller.keying.peer_session import load_exchange_code
 from pqslice.controller.keying.prober import Prober, ProbeState
 from pqslice.controller.keying.tunnel_spec import TunnelId
 from pqslice.controller.model.topology import Node
@@ -56,7 +57,6 @@ from pqslice.dpu.fast_path import classifier
 from pqslice.dpu.host.links import Link, Links, find_uplink
 from pqslice.pqc.kex import psk
 from pqslice.pqc.pki import certificates
-from pqslice.pqc.primitives.liboqs_loader import liboqs
 from pqslice.pqc.transport.tls import TlsContext
 
 log = logging.getLogger(__name__)
@@ -381,7 +381,7 @@ class Agent:
 
     def _create_reconciler(self, opened: _OpenNode, backend: Backend) -> Reconciler:
         ports = self._intent.ports
-        liboqs()  # loaded now, so that the first key exchange need not wait for it
+        load_exchange_code()
         read_psk = functools.partial(psk.read, self._settings.node_dir / "psk")
         keys = KeyManager(self._name, backend, lambda: self._pass_trigger.request("keys"), read_psk)
         channels = Channels(

@@ -51,7 +51,7 @@ MAX_REASON_LENGTH = 300  # of a server's refusal, as it is shown here
 REPORTING_CPU_SHARE = 0.2
 REPORTING_BURST_SECONDS = 0.5
 MIN_SECONDS_BETWEEN_REPORTS = 0.002
-# A report is put off, in steps of this length, while new tunnels are expected to take longer than one step to come up.
+# If new tunnels are expected to take longer than this, a report waits until they are up or have stalled.
 BUSY_POLL_SECONDS = 0.005
 
 
@@ -256,8 +256,9 @@ class ServerConnection:
             await channel.drain()
             await asyncio.sleep(min(HEARTBEAT_SECONDS, max(MIN_SECONDS_BETWEEN_REPORTS, pause)))
             await self.report_soon.wait(max(0, sender.next_heartbeat - time.monotonic()))
-            while self._handler.busy_seconds > BUSY_POLL_SECONDS and time.monotonic() < sender.next_heartbeat:
-                await asyncio.sleep(BUSY_POLL_SECONDS)
+            if self._handler.busy_seconds > BUSY_POLL_SECONDS:
+                while self._handler.busy_seconds and time.monotonic() < sender.next_heartbeat:
+                    await self.report_soon.wait(BUSY_POLL_SECONDS)
 
 
 class _ReportSender:

@@ -11,10 +11,17 @@ from pqslice.common.tasks import run_until_first_ends
 from pqslice.controller.keying.key_manager import KeyManager
 from pqslice.controller.protocol.server_messages import DEAD_PEER_SECONDS, HEARTBEAT_SECONDS
 from pqslice.pqc.kex import messages
+from pqslice.pqc.primitives import hybrid
 from pqslice.pqc.transport.channel import Channel, ChannelError
 from pqslice.pqc.transport.tls import TlsContext
 
 MAX_RATE_LIMITED_MESSAGE_BYTES = 16 * 1024
+
+
+def load_exchange_code() -> None:
+    """Loads the libraries and builds the decoder now, so that the first key exchange need not wait for that."""
+    hybrid.Initiator("ML-KEM-1024", "X25519")
+    messages.decode(codec.encode(messages.Ping()))
 
 
 async def run_peer_session(
