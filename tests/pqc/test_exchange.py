@@ -391,6 +391,13 @@ def test_a_damaged_message_is_refused_or_harmless(damaged_step, position, damage
     assert 0 not in pair.epochs()
 
 
+def test_a_responder_sends_no_request_that_would_cross_the_first_offer():
+    pair = Pair()
+    pair.deliver(pair.responder)  # the initiator's Hello
+    pair.tick(1)
+    assert [messages.decode(raw).type for raw in pair.initiator.inbox] == ["hello"]
+
+
 def test_a_responder_does_not_crowd_a_busy_initiator_with_requests():
     pair = Pair()
     pair.deliver(pair.responder)  # the initiator's Hello
