@@ -76,7 +76,7 @@ def test_no_traffic_key_is_in_a_log_a_file_a_bundle_a_reply_or_a_command_line(tm
             replies.append(fabric.cli("trace", "red/one", "red/two", "--json").stdout.encode())
             replies.append(fabric.run("a", PQSLICE, "doctor", "--json", check=False).encode())
             texts = key_search.all_that_is_kept_or_said(fabric, "a", tmp_path) | {"replies": b"".join(replies)}
-    keys = [bytes.fromhex(each.decode()) for each in re.findall(rb'"key": "(\w{72})"', heard)]
+    keys = [bytes.fromhex(each.decode()) for each in re.findall(rb'"key":"(\w{72})"', heard)]
     assert len(set(keys)) >= 8 and b"ovs-ofctl" in texts[str(home / "commands")]
     for kind in ("store.db", "intent.json", "controller.log", "node/engine.json", "GET /metrics", "/cmdline"):
         assert any(text for name, text in texts.items() if name.endswith(kind)), kind
