@@ -175,11 +175,22 @@ class Finished:
                 return raw[:12] + struct.pack("!HH", tpid, tci) * bool(status & 0x10) + raw[12:]
 
 
-def received(network, near, far, sender, count, expected=None):
+def received(network, near, far, sender, count, expected=None, has_upcalls=False):
     """By flow, the frames that arrive. Each end is a target and its device.
 
     A Linux bridge keeps all frames in order, so there a marker ends each flow. In a slice a broadcast may be overtaken.
+
+    On the kernel's datapath, the first frames of a kind wait for `ovs-vswitchd`, and later ones pass them as soon as it
+    has installed their flow. So with `has_upcalls`, each flow is sent twice, and its order counts only the second time.
     """
+
+    def exchange(sent, wanted):
+        guest.send(sent)
+        frames = []
+        with contextlib.suppress(TimeoutError):
+            frames.extend(receiver.next() for _ in wanted)
+        return frames
+
     arrived = defaultdict(list)
     marker = TWO + ONE + b"\x88\xb6" + bytes(46)
     with guest_socket(network, *near) as guest, Finished(network, *far) as receiver:
@@ -187,18 +198,22 @@ def received(network, near, far, sender, count, expected=None):
             if flow % (count // len(SENDER_SETTINGS)) == 0 and not near[1].startswith("tap"):
                 settings = SENDER_SETTINGS[flow * len(SENDER_SETTINGS) // count]
                 network.run(near[0], "ethtool", "-K", near[1], *settings.split())
-            guest.send(sender.frame(1000 + flow))
+            sent = sender.frame(1000 + flow)
             if expected is None:
+                guest.send(sent)
                 guest.send(virtio_header() + marker)
                 arrived[flow] = list(iter(receiver.next, marker))
-            else:
-                with contextlib.suppress(TimeoutError):
-                    arrived[flow].extend(receiver.next() for _ in expected[flow])
-                assert arrived[flow] == expected[flow], f"flow {1000 + flow}"
+                continue
+            wanted = expected[flow]
+            if has_upcalls:
+                assert sorted(exchange(sent, wanted)) == sorted(wanted), f"flow {1000 + flow} lost or changed frames"
+            arrived[flow] = exchange(sent, wanted)
+            order = [wanted.index(frame) if frame in wanted else "other" for frame in arrived[flow]]
+            assert arrived[flow] == wanted, f"flow {1000 + flow}, of {len(wanted)} frames, arrived as {order}"
     return arrived
 
 
-def compare_with_a_bridge(fabric, name, seed, tags, count=400, ends=None):
+def compare_with_a_bridge(fabric, name, seed, tags, count=400, ends=None, has_upcalls=False):
     mtu = fabric.api.get(f"/slices/{name}").json()["status"]["mtu"]
     with Bridge.up(mtu) as bridge:
         expected = received(bridge, ("one", "eth0"), ("two", "eth0"), Sender(seed, mtu, tags), count)
@@ -206,7 +221,7 @@ def compare_with_a_bridge(fabric, name, seed, tags, count=400, ends=None):
     lost = [sent[:100].hex() for flow in range(count) if (sent := again.frame(1000 + flow)) and not expected[flow]]
     assert not lost and sum(map(len, expected.values())) > 3 * count, lost
     near, far = ends or [(f"{name}/{end}", "eth0") for end in ("one", "two")]
-    assert received(fabric, near, far, Sender(seed, mtu, tags), count, expected) == expected
+    assert received(fabric, near, far, Sender(seed, mtu, tags), count, expected, has_upcalls) == expected
 
 
 def transfer(fabric, client, server, address, size, protocol=0, write=1 << 16):

@@ -58,7 +58,7 @@ def test_the_engine_takes_the_kernels_datapath_where_there_is_one(fabric):
 
 @pytest.mark.parametrize("name", ON_THE_KERNELS_DATAPATH)
 def test_receivers_get_what_a_linux_bridge_would_give_them(fabric, name):
-    cable.compare_with_a_bridge(fabric, name, f"{name}{SEED}", cable.OWN_TAGS, count=120)
+    cable.compare_with_a_bridge(fabric, name, f"{name}{SEED}", cable.OWN_TAGS, count=120, has_upcalls=True)
 
 
 @pytest.mark.parametrize("name", ON_THE_KERNELS_DATAPATH)
